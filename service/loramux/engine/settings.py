@@ -1,0 +1,28 @@
+"""How one base is loaded and run. Imports no torch, so that the launcher and the gateway can read it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Quantization = Literal["auto", "nf4", "int8", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str  # Hub id or folder
+    revision: str | None = None
+    quantization: Quantization = "auto"
+    device: str = "auto"  # "cpu", "cuda", or CUDA when there is one
+    threads: int | None = None  # None is every core that the process may use
+    gpu_memory_fraction: float = 0.9  # of the card, for weights, adapters and the KV pool together
+
+    max_batch_tokens: int | None = None  # a step's budget; None is chosen by device
+    max_sequences: int = 64  # generations that run at once
+    max_queued_tokens: int = 65_536  # past this, the tenants with the most waiting are refused
+    kv_cache_bytes: int | None = None  # None is sized from free memory
+    kv_page_tokens: int | None = None  # None is chosen by device
+    adapter_cache_bytes: int = 2 << 30
+    adapter_spill_bytes: int = 8 << 30  # local disk for evicted adapters, kept ready to run
+
+    max_rank: int = 512
+    max_text_characters: int = 1_000_000
+    stall_seconds: float = 300.0  # a step that takes longer makes the engine unhealthy

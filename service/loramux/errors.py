@@ -1,0 +1,85 @@
+"""The one set of errors. Each protocol maps it once; `code` also labels metrics."""
+
+from typing import ClassVar
+
+
+class LoramuxError(Exception):
+    """A failure whose message is fit to show the caller: what was wrong, and what to do."""
+
+    code: ClassVar[str] = "internal"
+
+
+class InvalidInput(LoramuxError):
+    code = "invalid_input"
+
+
+class InvalidAdapter(LoramuxError):
+    code = "invalid_adapter"
+
+
+class UnsupportedTask(LoramuxError):
+    code = "unsupported_task"
+
+
+class Unauthenticated(LoramuxError):
+    code = "unauthenticated"
+
+
+class PermissionDenied(LoramuxError):
+    code = "permission_denied"
+
+
+class NotFound(LoramuxError):
+    code = "not_found"
+
+
+class AlreadyExists(LoramuxError):
+    code = "already_exists"
+
+
+class VersionInUse(LoramuxError):
+    code = "version_in_use"
+
+
+class BaseChanged(LoramuxError):
+    code = "base_changed"
+
+
+class QuotaFull(LoramuxError):
+    code = "quota_full"
+
+
+class StaleRevision(LoramuxError):
+    code = "stale_revision"
+
+
+class TooLarge(LoramuxError):
+    code = "too_large"
+
+
+class RateLimited(LoramuxError):
+    code = "rate_limited"
+
+
+class Overloaded(LoramuxError):
+    code = "overloaded"
+
+
+class Unavailable(LoramuxError):
+    code = "unavailable"
+
+
+class DeadlineExceeded(LoramuxError):
+    code = "deadline_exceeded"
+
+
+class Cancelled(LoramuxError):
+    """The caller left. Counted, never sent."""
+
+    code = "cancelled"
+
+
+class StartupError(LoramuxError):
+    """The server cannot start. The message is one line for the operator."""
+
+    code = "startup"

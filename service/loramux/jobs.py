@@ -1,0 +1,114 @@
+"""What travels between a gateway and an engine: jobs one way, events the other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from loramux.errors import LoramuxError
+
+# "eos_token": the model ended; "stop_sequence": a stop string; "length": the token limit.
+FinishReason = Literal["eos_token", "stop_sequence", "length"]
+
+
+@dataclass(slots=True)
+class Job:
+    """One admitted request. An engine answers with any number of `Delta`s, then one `Done` or `Failed`."""
+
+    id: str  # unique among all gateways; never the caller's request id
+    tenant: str  # the tenant's immutable id
+    task: str
+    inputs: list[Any]  # items as `loramux.parameters` describes for the task
+    parameters: Any  # the task's class in `loramux.parameters`
+    digest: str | None = None  # the adapter; None is the bare base
+    weight: float = 1.0  # the tenant's share when tenants compete
+    timeout: float | None = None  # seconds left; relative, because hosts' clocks differ
+    stream: bool = False
+
+
+@dataclass(slots=True)
+class Token:
+    """A token of a generation. The `text`s of a sequence's tokens join to its whole text."""
+
+    id: int
+    text: str  # empty for the end token, and while a character or a stop string may be incomplete
+    logprob: float | None  # None for a prompt's first token
+    special: bool = False
+    piece: bytes = b""  # the token's own bytes, which need not be whole characters
+    alternatives: list["Token"] = field(default_factory=list)  # the likeliest tokens here, best first
+
+
+@dataclass(slots=True)
+class Generation:
+    """One generated sequence. A job's results hold `num_return_sequences` of these for each input."""
+
+    text: str  # the new text only, without the stop string
+    finish_reason: FinishReason
+    tokens: list[Token]
+    prompt_tokens: int
+    seed: int | None  # None when greedy
+    prompt: list[Token] = field(default_factory=list)  # only with `prompt_logprobs`
+
+
+@dataclass(slots=True)
+class Delta:
+    """One new token of a streamed job."""
+
+    job: str
+    index: int  # input's index * num_return_sequences + sequence's index
+    token: Token
+    finished: Generation | None = None  # set on the sequence's last token
+
+
+@dataclass(slots=True)
+class Done:
+    job: str
+    results: list[Any]  # one for each input, in order
+    prompt_tokens: int
+    generated_tokens: int
+    queue_seconds: float
+    compute_seconds: float
+
+
+@dataclass(slots=True)
+class Failed:
+    job: str
+    error: LoramuxError
+
+
+Event = Delta | Done | Failed
+
+
+@dataclass(frozen=True, slots=True)
+class BaseInfo:
+    """What a loaded base is."""
+
+    model: str
+    fingerprint: str  # of the checkpoint's weights; the same under every quantization and path
+    quantization: str  # never "auto"
+    device: str
+    tasks: tuple[str, ...]  # what it answers with no adapter
+    window: int  # tokens
+    weight_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterReport:
+    """What a trial load found."""
+
+    method: str  # PEFT's name for it, such as "LORA"
+    tasks: tuple[str, ...]
+    labels: tuple[str, ...]
+    notices: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """Gauges as they stand, and the observations made since stats were last taken."""
+
+    requests_waiting: int = 0
+    requests_running: int = 0
+    kv_cache_usage_ratio: float = 0.0
+    adapters_resident: int = 0
+    adapter_bytes: int = 0
+    # Keyed by histogram: batch_requests, batch_tokens, batch_adapters, step_duration_seconds,
+    # adapter_load_seconds, time_to_first_token_seconds, inter_token_latency_seconds.
+    observations: dict[str, list[float]] = field(default_factory=dict)

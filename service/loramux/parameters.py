@@ -1,0 +1,118 @@
+"""Each task's inputs and parameters, checked the same way whichever protocol brought them.
+
+These are plain dataclasses, so that the engine runs without pydantic. Types are the protocol's to check;
+ranges are checked here.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from loramux.errors import InvalidInput
+
+MAX_SEQUENCES = 128
+MAX_ALTERNATIVES = 20
+MAX_CANDIDATES = 1000
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1000
+
+
+def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not (low <= value <= high and value != math.inf):
+        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise InvalidInput(f"`{name}` must be {allowed}, not {value}.")
+
+
+@dataclass(frozen=True, slots=True)
+class TextPair:
+    text: str
+    text_pair: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[dict[str, str]]  # each has "role" and "content"
+
+
+@dataclass(frozen=True, slots=True)
+class FillMaskParameters:
+    """Input: a text. Result: for each mask, a list of `{score, token, token_str, sequence}`."""
+
+    top_k: int = 5
+    targets: list[str] | None = None
+    truncation: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("top_k", self.top_k, 1, MAX_CANDIDATES)
+        if self.targets is not None:
+            check_range("the number of targets", len(self.targets), 1, MAX_CANDIDATES)
+
+
+@dataclass(frozen=True, slots=True)
+class ClassificationParameters:
+    """Input: a text or a `TextPair`. Result: a list of `{label, score}`, best first."""
+
+    top_k: int | None = None
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
+    truncation: Literal["longest_first", "only_first", "only_second"] | None = None
+
+    def __post_init__(self) -> None:
+        check_range("top_k", self.top_k, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class TaggingParameters:
+    """Input: a text. Result: a list of `{entity_group, score, word, start, end}`.
+
+    With the strategy "none", each item is a token: `{entity, score, index, word, start, end}`.
+    """
+
+    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "first"
+    ignore_labels: list[str] = field(default_factory=lambda: ["O"])
+    stride: int | None = None  # tokens that neighbouring windows share; a quarter of the window if None
+
+    def __post_init__(self) -> None:
+        check_range("stride", self.stride, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationParameters:
+    """Input: a text, a list of token ids or a `Chat`. Result: a list of `loramux.jobs.Generation`."""
+
+    max_new_tokens: int | None = None  # refused if it does not fit; 0 only scores the prompt
+    default_new_tokens: int | None = 256  # used when no limit is given, cut to what fits; None is all that fits
+    max_length: int | None = None  # prompt and answer together
+    truncate: int | None = None  # keep only the prompt's last tokens
+    num_return_sequences: int = 1
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+    top_logprobs: int = 0  # how many `alternatives` each token carries
+    prompt_logprobs: bool = False
+    json_schema: dict[str, Any] | None = None  # the answer is JSON that fits it
+
+    def __post_init__(self) -> None:
+        check_range("max_new_tokens", self.max_new_tokens, 0)
+        check_range("max_length", self.max_length, 1)
+        check_range("truncate", self.truncate, 1)
+        check_range("num_return_sequences", self.num_return_sequences, 1, MAX_SEQUENCES)
+        check_range("temperature", self.temperature, 0, 1000)
+        check_range("top_k", self.top_k, 1)
+        check_range("top_p", self.top_p, 0, 1)
+        check_range("seed", self.seed, -(2**63), 2**64 - 1)
+        check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_range("presence_penalty", self.presence_penalty, -2, 2)
+        check_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_range("top_logprobs", self.top_logprobs, 0, MAX_ALTERNATIVES)
+        for bias in self.logit_bias.values():
+            check_range("logit_bias", bias, -100, 100)
+        check_range("the number of stop strings", len(self.stop), 0, MAX_STOP_STRINGS)
+        for stop in self.stop:
+            check_range("a stop string's length", len(stop), 1, MAX_STOP_CHARACTERS)
