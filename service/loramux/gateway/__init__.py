@@ -1,0 +1,1 @@
+"""Everything between a protocol and an engine: who is calling, limits, routing, releases and metrics."""

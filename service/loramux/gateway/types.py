@@ -1,0 +1,100 @@
+"""What the protocols give to a `Gateway` and get back, beside the records in `loramux.store.records`."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from loramux.errors import PermissionDenied
+from loramux.jobs import BaseInfo
+from loramux.store.records import Key, Tenant, Version
+
+T = TypeVar("T")
+Scope = Literal["infer", "manage", "admin"]
+BaseState = Literal["loading", "ready", "unavailable"]
+
+TENANT_SCOPES = ("infer", "manage")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: Tenant | None  # None for the admin key
+    scopes: tuple[str, ...]
+    actor: str  # for the history and logs: a key's id, "admin" or "anonymous"
+
+    def require(self, scope: Scope) -> None:
+        """Every `Gateway` method checks this itself. Call it too, to refuse before reading a body."""
+        if scope in self.scopes:
+            return
+        if scope == "admin":
+            raise PermissionDenied("Managing tenants needs the key that the server has as LORAMUX_ADMIN_KEY.")
+        if self.tenant is None:
+            raise PermissionDenied(
+                "The admin key only manages tenants. Make a key for a tenant and use that."
+            )
+        raise PermissionDenied(f"This key lacks the `{scope}` scope.")
+
+    def tenant_for(self, scope: Scope) -> Tenant:
+        self.require(scope)
+        assert self.tenant is not None
+        return self.tenant
+
+
+@dataclass(slots=True)
+class InferenceRequest:
+    model: str  # as the caller wrote it
+    task: str  # labels metrics, so it is one of the protocol's own names and never the caller's text
+    inputs: list[Any]
+    parameters: Any
+    protocol: str  # "rest", "openai" or "grpc"
+    request_id: str = ""  # for logs
+    timeout: float | None = None  # seconds; None is the server's default
+
+
+@dataclass(slots=True)
+class Answer:
+    model: str  # what answered: "bert" or "intent@3"
+    results: list[Any]  # one for each input, in order
+    prompt_tokens: int
+    generated_tokens: int
+    queue_seconds: float
+    compute_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """Something that a request can name."""
+
+    id: str
+    kind: Literal["base", "adapter"]
+    base: str  # for an adapter, that of the version with the most traffic, or else the newest
+    state: BaseState  # the base's
+    info: BaseInfo | None  # the base's; None until it has loaded
+    tasks: tuple[str, ...]
+    labels: tuple[str, ...]  # empty for a base
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Readiness:
+    ready: bool
+    bases: dict[str, BaseState]
+    store: Literal["ok", "stale", "unavailable"]  # stale: unreachable, and serving from what is known
+    draining: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: list[T]
+    next_page_token: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Uploaded:
+    version: Version  # its notices include any about this upload's traffic
+    created: bool  # False when the adapter already had a version with this content
+
+
+@dataclass(frozen=True, slots=True)
+class IssuedKey:
+    key: Key
+    secret: str = field(repr=False)  # shown once; only its hash is kept

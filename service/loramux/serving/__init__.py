@@ -1,0 +1,1 @@
+"""Runs gateways and engines on Ray Serve."""
