@@ -148,32 +148,53 @@ class Model(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    BASE_MODEL_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that requests use."""
+    kind: _builtins.str
+    """"base" or "adapter"."""
     base: _builtins.str
     """The base that it is, or that it runs on."""
+    state: _builtins.str
+    """The base's: "loading", "ready" or "unavailable". The fields below are empty until it has loaded."""
+    base_model: _builtins.str
+    """The base's Hub id or folder."""
     quantization: _builtins.str
-    """"nf4", "int8" or "none". Empty until the base has loaded."""
+    """"nf4", "int8" or "none"."""
+    device: _builtins.str
     max_model_len: _builtins.int
-    """The base's window, in tokens. Zero until the base has loaded."""
+    """The base's window, in tokens."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """An adapter's label names."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        kind: _builtins.str = ...,
         base: _builtins.str = ...,
         tasks: _abc.Iterable[_builtins.str] | None = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        state: _builtins.str = ...,
+        base_model: _builtins.str = ...,
         quantization: _builtins.str = ...,
+        device: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "id", b"id", "max_model_len", b"max_model_len", "quantization", b"quantization", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "base_model", b"base_model", "device", b"device", "id", b"id", "kind", b"kind", "labels", b"labels", "max_model_len", b"max_model_len", "quantization", b"quantization", "state", b"state", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

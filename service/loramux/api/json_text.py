@@ -1,0 +1,79 @@
+"""Reads JSON from callers, at a bounded cost, with errors that say where the fault is."""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from loramux.errors import InvalidInput, TooLarge
+
+MAX_DEPTH = 64
+MAX_VALUES = 250_000  # strings, arrays and objects; parsed, an empty one takes 20 times its bytes
+_MAX_DIAGNOSED_BYTES = 1 << 20
+
+_VALUE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[{]', re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Location = tuple[str | int, ...]
+
+
+def parse_json(data: bytes, what: str = "The request body") -> Any:
+    if len(data) > MAX_VALUES and _has_too_many_values(data):
+        raise TooLarge(
+            f"{what} holds more than {MAX_VALUES:,} strings, arrays and objects. Send less at once."
+        )
+    try:
+        return orjson.loads(data.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise InvalidInput(_diagnose(data) or f"{what} is not valid JSON: {error}.") from None
+
+
+def check_depth(name: str, value: Any, levels: int = MAX_DEPTH) -> None:
+    """For free-form JSON that travels on to an engine, where deep nesting would exhaust the stack."""
+    if isinstance(value, dict | list):
+        if levels == 0:
+            raise InvalidInput(f"`{name}` is nested more than {MAX_DEPTH} levels deep.")
+        for child in value.values() if isinstance(value, dict) else value:
+            check_depth(name, child, levels - 1)
+
+
+def describe_location(location: Iterable[str | int]) -> str:
+    """("inputs", 2, "text") is "`inputs[2].text`"."""
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in location)
+    return f"`{path.removeprefix('.')}`" if path else "The request body"
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") + data.count(b'"') // 2 <= MAX_VALUES:
+        return False
+    return any(islice(_VALUE.finditer(data), MAX_VALUES, None))  # the count above includes text in strings
+
+
+def _diagnose(data: bytes) -> str | None:
+    """Python's own encoder writes lone surrogates and NaN, which JSON forbids. Finds the field with one."""
+    if len(data) > _MAX_DIAGNOSED_BYTES:
+        return None
+    try:
+        return _find_forbidden(json.loads(data), ())
+    except (ValueError, RecursionError):
+        return None
+
+
+def _find_forbidden(value: Any, location: Location) -> str | None:
+    if isinstance(value, str) and (match := _SURROGATE.search(value)):
+        return (
+            f"{describe_location(location)} has a lone surrogate at character {match.start()}. "
+            "Send valid Unicode."
+        )
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"{describe_location(location)} must be a finite number, not {value}."
+    if isinstance(value, dict | list) and len(location) < MAX_DEPTH:
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if found := _find_forbidden(child, (*location, step)):
+                return found
+    return None

@@ -1,0 +1,120 @@
+"""What callers see of the records. REST sends these as JSON, and the protos have the same fields."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from loramux.gateway import types
+
+T = TypeVar("T")
+
+
+class Resource(BaseModel):
+    model_config = ConfigDict(from_attributes=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def show(cls, record: object) -> dict[str, Any]:
+        """The record as JSON: only the fields listed here, so never a key's hash."""
+        return cls.model_validate(record).model_dump(mode="json")
+
+
+class Page(Resource, Generic[T]):
+    items: list[T]
+    next_page_token: str | None
+    """Null on the last page."""
+
+
+class Version(Resource):
+    name: str
+    version: int
+    base: str
+    base_model: str
+    """The checkpoint that `base` named at upload."""
+    method: str
+    tasks: list[str]
+    labels: list[str]
+    digest: str
+    size_bytes: int
+    notices: list[str]
+    created_at: datetime
+
+
+class Adapter(Resource):
+    name: str
+    versions: list[Version]
+    traffic: dict[int, int]
+    """Percentages by version."""
+    revision: int
+    """Grows with every change. It is the ETag."""
+    created_at: datetime
+
+    @field_validator("versions", mode="before")
+    @classmethod
+    def _as_list(cls, versions: Any) -> Any:
+        return list(versions.values()) if isinstance(versions, dict) else versions
+
+
+class Change(Resource):
+    id: int
+    at: datetime
+    actor: str
+    """A key's id, `admin`, `anonymous` or `server`."""
+    action: str
+    adapter: str | None
+    detail: dict[str, Any]
+
+
+class Limits(Resource):
+    """Null is the server's default."""
+
+    weight: float | None
+    requests_per_second: float | None
+    max_concurrent_requests: int | None
+    max_adapters: int | None
+    max_storage_bytes: int | None
+
+
+class Tenant(Resource):
+    id: str
+    name: str
+    limits: Limits
+    created_at: datetime
+
+
+class Key(Resource):
+    id: str
+    scopes: list[str]
+    created_at: datetime
+
+
+class Model(Resource):
+    """`state` and the fields after it describe the base, and are null until it has loaded."""
+
+    id: str
+    kind: Literal["base", "adapter"]
+    base: str
+    tasks: list[str]
+    labels: list[str]
+    state: types.BaseState
+    base_model: str | None
+    quantization: str | None
+    device: str | None
+    max_model_len: int | None
+
+    @classmethod
+    def of(cls, model: types.Model, **more: Any) -> Self:
+        info = model.info
+        return cls(
+            id=model.id,
+            kind=model.kind,
+            base=model.base,
+            tasks=list(model.tasks),
+            labels=list(model.labels),
+            state=model.state,
+            base_model=info.model if info else None,
+            quantization=info.quantization if info else None,
+            device=info.device if info else None,
+            max_model_len=info.window if info else None,
+            **more,
+        )

@@ -1,0 +1,123 @@
+"""What completions and chat have in common."""
+
+import os
+import time
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from loramux.api.generation import SamplingOptions, checked_schema
+from loramux.api.tasks.base import JobRequest
+from loramux.api.wire import Ignored, Int32, Wire, given
+from loramux.errors import InvalidInput
+from loramux.gateway.types import Answer
+from loramux.jobs import Generation, Token
+from loramux.parameters import MAX_SEQUENCES, GenerationParameters, check_range
+
+TASK = "text-generation"
+FinishReason = Literal["stop", "length"]
+
+
+class StreamOptions(Wire):
+    include_usage: bool | None = None
+    """Adds a last chunk that has `usage` and no choices."""
+    include_obfuscation: Ignored = None
+    continuous_usage_stats: Ignored = None
+
+
+class NamedSchema(Wire):
+    name: Ignored = None
+    description: Ignored = None
+    strict: Ignored = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Wire):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    value: dict[str, Any] | str | None = None
+    """Where `InferenceClient` puts the schema, with the type `json_object`."""
+
+    def as_schema(self) -> dict[str, Any] | None:
+        schema = self.json_schema.definition if self.json_schema else self.value
+        if self.type == "text" and schema is not None:
+            raise InvalidInput("`response_format` has a schema, so its `type` must be `json_schema`.")
+        if self.type == "json_schema" and schema is None:
+            raise InvalidInput("`response_format.json_schema.schema` is required.")
+        if self.type == "text":
+            return None
+        return {"type": "object"} if schema is None else checked_schema("response_format", schema)
+
+
+class OpenAIRequest(JobRequest, SamplingOptions):
+    model: str
+    max_tokens: Int32 | None = None
+    n: Int32 | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    """Answers with server-sent events."""
+    stream_options: StreamOptions | None = None
+    user: Ignored = None
+
+    def generation_parameters(self, **more: Any) -> GenerationParameters:
+        check_range("n", self.n, 1, MAX_SEQUENCES)
+        return GenerationParameters(
+            temperature=1.0 if self.temperature is None else self.temperature,
+            json_schema=self.response_format.as_schema() if self.response_format else None,
+            **self.shared_parameters() | given(num_return_sequences=self.n) | more,
+        )
+
+    def chunk_heading(self, prefix: str, kind: str, model: str) -> dict[str, Any]:
+        return heading(prefix, kind, model) | ({"usage": None} if self.wants_usage else {})
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Heading(BaseModel):
+    id: str
+    created: int
+    model: str
+
+
+def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    return {
+        "id": f"{prefix}-{os.urandom(12).hex()}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def usage(answer: Answer) -> dict[str, int]:
+    return {
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": answer.generated_tokens,
+        "total_tokens": answer.prompt_tokens + answer.generated_tokens,
+    }
+
+
+def sequences(answer: Answer) -> list[Generation]:
+    """In the order of choices: each prompt's `n` together."""
+    return [generation for generations in answer.results for generation in generations]
+
+
+def finish_reason(generation: Generation | None) -> FinishReason | None:
+    if generation is None:
+        return None
+    return "length" if generation.finish_reason == "length" else "stop"
+
+
+def token_name(token: Token) -> str:
+    """A token's own text, or OpenAI's `bytes:\\xe2\\x80` when it is not whole characters."""
+    try:
+        return token.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.piece)

@@ -1,0 +1,99 @@
+"""AdapterService: uploads and releases."""
+
+import asyncio
+
+from google.protobuf.message import Message
+
+from loramux.api import resources
+from loramux.api.receiver import FileReceiver
+from loramux.api.rpc.calls import Call, Service
+from loramux.api.tasks.base import optional
+from loramux.errors import InvalidInput
+from loramux.v1 import adapters_pb2 as pb
+
+SERVICE = Service(pb.DESCRIPTOR.services_by_name["AdapterService"], "manage")
+_CHUNK_BYTES = 1 << 20  # well under the 4 MiB that clients accept by default
+_UPLOAD_ORDER = "An upload is one `header`, then only `chunk`s."
+
+
+@SERVICE.rpc("UploadVersion")
+async def upload_version(call: Call, first: pb.UploadVersionRequest) -> Message:
+    if not first.HasField("header"):
+        raise InvalidInput(_UPLOAD_ORDER)
+    header = first.header
+    adapters = call.gateway.adapters
+    async with adapters.upload(call.caller, header.name, header.base, optional(header, "activate")) as upload:
+        with FileReceiver(upload.folder, call.gateway.limits.max_adapter_bytes) as receiver:
+            await _receive_files(call, receiver)
+        await call.confirm_connected()  # half an upload can look like a whole one without its labels
+        uploaded = await upload.commit(header.task or None, list(header.labels) or None)
+    return call.response_from_json(
+        {"version": resources.Version.show(uploaded.version), "created": uploaded.created}
+    )
+
+
+async def _receive_files(call: Call, receiver: FileReceiver) -> None:
+    path = None
+    while (request := await call.read()) is not None:
+        if not request.HasField("chunk"):
+            raise InvalidInput(_UPLOAD_ORDER)
+        if request.chunk.path != path:
+            path = request.chunk.path
+            await asyncio.to_thread(receiver.begin, path)
+        await asyncio.to_thread(receiver.write, request.chunk.data)
+
+
+@SERVICE.rpc("DownloadVersion")
+async def download_version(call: Call, request: pb.DownloadVersionRequest) -> None:
+    async with call.gateway.adapters.archive(call.caller, request.name, request.version) as (_, chunks):
+        async for chunk in chunks:
+            for start in range(0, len(chunk), _CHUNK_BYTES):
+                await call.write(data=chunk[start : start + _CHUNK_BYTES])
+
+
+@SERVICE.rpc("ListAdapters")
+async def list_adapters(call: Call, request: pb.ListAdaptersRequest) -> Message:
+    page = await call.gateway.adapters.list(call.caller, request.page_size, request.page_token)
+    return call.response_from_json(resources.Page[resources.Adapter].show(page))
+
+
+@SERVICE.rpc("GetAdapter")
+async def get_adapter(call: Call, request: pb.GetAdapterRequest) -> Message:
+    adapter = await call.gateway.adapters.get(call.caller, request.name)
+    return call.response_from_json({"adapter": resources.Adapter.show(adapter)})
+
+
+@SERVICE.rpc("SetTraffic")
+async def set_traffic(call: Call, request: pb.SetTrafficRequest) -> Message:
+    adapter = await call.gateway.adapters.set_traffic(
+        call.caller, request.name, dict(request.weights), optional(request, "if_match")
+    )
+    return call.response_from_json({"adapter": resources.Adapter.show(adapter)})
+
+
+@SERVICE.rpc("Rollback")
+async def rollback(call: Call, request: pb.RollbackRequest) -> Message:
+    adapter = await call.gateway.adapters.rollback(call.caller, request.name, optional(request, "if_match"))
+    return call.response_from_json({"adapter": resources.Adapter.show(adapter)})
+
+
+@SERVICE.rpc("DeleteAdapter")
+async def delete_adapter(call: Call, request: pb.DeleteAdapterRequest) -> Message:
+    await call.gateway.adapters.delete(call.caller, request.name, optional(request, "if_match"))
+    return call.response()
+
+
+@SERVICE.rpc("DeleteVersion")
+async def delete_version(call: Call, request: pb.DeleteVersionRequest) -> Message:
+    await call.gateway.adapters.delete_version(
+        call.caller, request.name, request.version, optional(request, "if_match")
+    )
+    return call.response()
+
+
+@SERVICE.rpc("ListAdapterHistory")
+async def list_adapter_history(call: Call, request: pb.ListAdapterHistoryRequest) -> Message:
+    page = await call.gateway.adapters.history(
+        call.caller, request.name, request.page_size, request.page_token
+    )
+    return call.response_from_json(resources.Page[resources.Change].show(page))
