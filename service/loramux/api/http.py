@@ -2,8 +2,8 @@
 
 import asyncio
 import enum
-from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MAX_HEADER_BYTES = 64 << 10
@@ -56,7 +56,12 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._expecting is _Expecting.NOTHING:
             self._expect(_Expecting.HEADERS)
         self._unframed_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            if not self.transport.is_closing():
+                self.send_400_response("Invalid HTTP request received.")
         if self._unframed_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
 
@@ -71,6 +76,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self.transport.abort()
         if self.transport.is_closing():
             raise ConnectionAbortedError  # stops the parser
+        if self.parser.should_upgrade():
+            return
 
         self._unframed_bytes = 0
         self._expect(_Expecting.BODY)
@@ -88,8 +95,9 @@ class GuardedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._expect(_Expecting.NOTHING)
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            self._expect(_Expecting.NOTHING)
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._heard_at = self.loop.time()
@@ -99,9 +107,23 @@ class GuardedProtocol(HttpToolsProtocol):
         self._wrote_at = self.loop.time()
         super().resume_writing()
 
-    def send_400_response(self, *args: Any, **kwargs: Any) -> None:
-        if not self.transport.is_closing():
-            super().send_400_response(*args, **kwargs)
+    def _parse(self, data: bytes) -> None:
+        """Declines every offer to upgrade, such as the h2c one that Java's client makes with each request.
+
+        httptools stops at such a request's head and drops its body, so it is parsed again without the offer.
+        """
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                method = self.parser.get_method()
+                if method == b"CONNECT":
+                    raise httptools.HttpParserError from None
+                lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+                lines += [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
 
     def _expect(self, expecting: _Expecting) -> None:
         self._expecting = expecting

@@ -1,15 +1,14 @@
 """What a task's wire file provides, and the pieces that several of them share."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from google.protobuf.message import Message
 
 from loramux.api.wire import Ignored, Only, Wire
 from loramux.errors import InvalidInput
-from loramux.gateway.inference import Stream
 from loramux.gateway.types import Answer
 from loramux.jobs import Delta
 
@@ -19,6 +18,18 @@ class Work(NamedTuple):
 
     inputs: list[Any]
     parameters: Any
+
+
+class Stream(Protocol):
+    """What `Gateway.stream` gives."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def answer(self) -> Answer: ...
+
+    def __aiter__(self) -> AsyncIterator[list[Delta]]: ...
 
 
 class JobRequest(Wire):

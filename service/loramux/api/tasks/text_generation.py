@@ -7,10 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 
 from loramux.api.generation import SamplingOptions, checked_schema, finite_logprob
-from loramux.api.tasks.base import Streaming, TaskRequest, WireTask, Work, as_list, optional, shaped_like
+from loramux.api.tasks.base import (
+    Stream,
+    Streaming,
+    TaskRequest,
+    WireTask,
+    Work,
+    as_list,
+    optional,
+    shaped_like,
+)
 from loramux.api.wire import Ignored, Int32, Items, Only, Wire, given
 from loramux.errors import InvalidInput
-from loramux.gateway.inference import Stream
 from loramux.gateway.types import Answer
 from loramux.jobs import Delta, FinishReason, Generation, Token
 from loramux.parameters import Chat, GenerationParameters, check_range
@@ -167,8 +175,8 @@ def _parameters(do_sample: bool | None, arguments: dict[str, Any]) -> Generation
     if do_sample is None:
         asked = not arguments.keys().isdisjoint(("temperature", "top_k", "top_p"))
         do_sample = asked or arguments.get("num_return_sequences", 1) > 1
-    temperature = arguments.get("temperature", 1.0) if do_sample else 0.0
-    return GenerationParameters(**arguments | {"temperature": temperature})
+    temperature = arguments.pop("temperature", 1.0)
+    return GenerationParameters(temperature=temperature if do_sample else 0.0, **arguments)
 
 
 def _token(token: Token) -> dict[str, Any]:

@@ -6,10 +6,9 @@ from pydantic import BaseModel, Field
 from loramux.api.generation import finite_logprob
 from loramux.api.rest.inference import job_endpoint
 from loramux.api.rest.openai import shared
-from loramux.api.tasks.base import Work
+from loramux.api.tasks.base import Stream, Work
 from loramux.api.wire import Ignored, Int32, Items, Only, Wire, given
 from loramux.errors import InvalidInput
-from loramux.gateway.inference import Stream
 from loramux.gateway.types import Answer
 from loramux.jobs import Delta, Generation, Token
 from loramux.parameters import Chat, check_range

@@ -7,10 +7,9 @@ from pydantic import BaseModel
 from loramux.api.generation import TokenIds, finite_logprob
 from loramux.api.rest.inference import job_endpoint
 from loramux.api.rest.openai import shared
-from loramux.api.tasks.base import Work
+from loramux.api.tasks.base import Stream, Work
 from loramux.api.wire import Int32, Items, Only
 from loramux.errors import InvalidInput
-from loramux.gateway.inference import Stream
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation, Token
 from loramux.parameters import MAX_ALTERNATIVES, check_range

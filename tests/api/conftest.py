@@ -1,0 +1,24 @@
+from collections.abc import Iterator
+
+import grpc
+import pytest
+
+from tests.api.scripted import ScriptedGateway, serve_scripted
+
+
+@pytest.fixture(scope="module")
+def scripted_server(tmp_path_factory) -> Iterator[ScriptedGateway]:
+    with serve_scripted(tmp_path_factory.mktemp("uploads")) as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def scripted(scripted_server) -> ScriptedGateway:
+    scripted_server.reset()
+    return scripted_server
+
+
+@pytest.fixture
+def scripted_channel(scripted) -> Iterator[grpc.Channel]:
+    with grpc.insecure_channel(f"127.0.0.1:{scripted.grpc_port}") as channel:
+        yield channel
