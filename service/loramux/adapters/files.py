@@ -1,0 +1,146 @@
+"""Reading an adapter's files, which may be damaged or hostile, and writing them back in one plain form."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from loramux.errors import InvalidAdapter
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+MODEL_CONFIG = "config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    CHAT_TEMPLATE,
+)
+
+_MAX_SETTINGS_BYTES = 8 << 20
+_MAX_TOKENIZER_BYTES = 64 << 20
+_MAX_TENSORS = 100_000
+_LFS_POINTER = b"version https://git-lfs"
+_FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def read_text(file: Path) -> str:
+    limit = _MAX_TOKENIZER_BYTES if file.name == "tokenizer.json" else _MAX_SETTINGS_BYTES
+    if file.stat().st_size > limit:
+        raise InvalidAdapter(f"{file.name} is larger than {limit >> 20} MiB.")
+    _refuse_pointer(file)
+    content = file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise InvalidAdapter(f"{file.name} is not UTF-8 text.") from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """An absent file reads as empty."""
+    if not file.exists():
+        return {}
+    try:
+        content = json.loads(read_text(file))
+        json.dumps(content, ensure_ascii=False).encode()  # Finds lone surrogates.
+    except (ValueError, RecursionError) as error:
+        raise InvalidAdapter(f"{file.name} is not valid JSON: {str(error)[:200]}") from None
+    if not isinstance(content, dict):
+        raise InvalidAdapter(f"{file.name} must hold a JSON object.")
+    return content
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Finite floating-point tensors, on the CPU, in the types that they were saved in."""
+    file = next((folder / name for name in (WEIGHTS, PICKLED_WEIGHTS) if (folder / name).exists()), None)
+    if file is None:
+        raise InvalidAdapter(f"There is no {WEIGHTS} or {PICKLED_WEIGHTS}.")
+    _refuse_pointer(file)
+    tensors = _read_safetensors(file) if file.name == WEIGHTS else _read_pickle(file)
+    if not 0 < len(tensors) <= _MAX_TENSORS:
+        raise InvalidAdapter(
+            f"{file.name} holds {len(tensors) or 'no'} tensors. Save the adapter again with `save_pretrained`."
+        )
+    # A pickle can describe a huge tensor as a view of a few bytes. Tied tables are the honest case.
+    if sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) > 4 * file.stat().st_size:
+        raise InvalidAdapter(f"{file.name} describes tensors far larger than the file.")
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise InvalidAdapter(f"Tensor {name} is of type {tensor.dtype}; only floating point is served.")
+        if not tensor.isfinite().all():
+            raise InvalidAdapter(
+                f"Tensor {name} holds NaN or Inf: its training diverged. Use an earlier checkpoint."
+            )
+    return tensors
+
+
+def write_folder(
+    folder: Path,
+    config: dict[str, Any],
+    tensors: dict[str, Tensor],
+    model_config: dict[str, Any],
+    source: Path,
+) -> None:
+    """The same content always gives the same bytes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in ((CONFIG, config), (MODEL_CONFIG, model_config)):
+        if content:
+            (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    safetensors.torch.save_file(separate, folder / WEIGHTS, metadata={"format": "pt"})
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+
+def _refuse_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InvalidAdapter(
+                f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+            )
+
+
+def _read_safetensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(file)
+    except Exception as error:
+        raise InvalidAdapter(
+            f"{file.name} is truncated or damaged ({str(error)[:200]}). Copy it again."
+        ) from None
+
+
+def _read_pickle(file: Path) -> dict[str, Tensor]:
+    try:
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                if sum(member.file_size for member in archive.infolist()) > 2 * file.stat().st_size:
+                    raise InvalidAdapter(
+                        f"{file.name} unpacks to far more than its size; torch does not write that."
+                    )
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except InvalidAdapter:
+        raise
+    except Exception as error:
+        if "Unsupported global" not in str(error):
+            raise InvalidAdapter(f"{file.name} is truncated or damaged. Copy it again.") from None
+        content = None
+    if not isinstance(content, dict) or not all(_is_named_tensor(*item) for item in content.items()):
+        raise InvalidAdapter(
+            f"{file.name} is a pickle that holds something other than tensors, which is never loaded. "
+            "Save the adapter again with `save_pretrained`."
+        )
+    return {name: tensor.detach() for name, tensor in content.items()}
+
+
+def _is_named_tensor(name: object, tensor: object) -> bool:
+    plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided and tensor.device.type == "cpu"
+    return plain and isinstance(name, str) and name.isprintable()

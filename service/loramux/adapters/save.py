@@ -1,0 +1,63 @@
+"""The form in which an adapter is stored and downloaded, whatever form it came in."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from loramux.adapters import files, keys
+from loramux.adapters.blueprint import CLASSIFIERS
+from loramux.adapters.load import Loaded
+
+_OWN_PARAMETERS = ("weight", "bias")
+
+
+def save_adapter(loaded: Loaded, source: Path, destination: Path) -> None:
+    """Writes the adapter as current PEFT would have, with its task and labels, so that PEFT loads it."""
+    model_config = dict(loaded.model_config)
+    if labels := loaded.adapter.labels:
+        model_config["id2label"] = {str(index): label for index, label in enumerate(labels)}
+        model_config["label2id"] = {label: index for index, label in enumerate(labels)}
+    files.write_folder(destination, _config(loaded), _tensors(loaded), model_config, source)
+
+
+def _config(loaded: Loaded) -> dict[str, Any]:
+    draft = loaded.draft
+    config = {
+        name: value
+        for name, value in draft.config.settings.items()
+        if not (value is None and name in ("rank_pattern", "alpha_pattern"))
+    }
+    for name in (
+        "target_modules",
+        "exclude_modules",
+        "feedforward_modules",
+    ):  # PEFT writes sets in any order.
+        if isinstance(config.get(name), list):
+            config[name] = sorted(set(draft.config.names(name)))
+    # PEFT fails on a module that is listed but was not saved.
+    whole = [name for name, (_, role) in draft.places.items() if role == "weight"]
+    listed = {
+        module for module in draft.config.names("modules_to_save") if any(f"{module}." in w for w in whole)
+    }
+    config |= {"peft_type": loaded.method, "modules_to_save": sorted(listed) or None}
+    if loaded.adapter.head:
+        config["task_type"] = CLASSIFIERS[loaded.adapter.head][0]
+    return config
+
+
+def _tensors(loaded: Loaded) -> dict[str, Tensor]:
+    draft = loaded.draft
+    wrappers = {  # An adapted layer's own parameters lie inside PEFT's wrapper.
+        layer: "token_adapter.base_layer" if role.startswith("token_adapter") else "base_layer"
+        for layer, role in draft.places.values()
+        if role not in _OWN_PARAMETERS
+    }
+    prefix = "base_model." if loaded.adapter.virtual_tokens else keys.PEFT_PREFIX
+    tensors = {}
+    for name, (layer, role) in draft.places.items():
+        key = name
+        if role in _OWN_PARAMETERS and layer in wrappers and name == f"{draft.saved_names[layer]}.{role}":
+            key = f"{draft.saved_names[layer]}.{wrappers[layer]}.{role}"
+        tensors[prefix + key if layer else key] = loaded.tensors[name]
+    return tensors

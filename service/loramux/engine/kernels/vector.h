@@ -1,0 +1,68 @@
+/* Vector types and helpers, for the LANES that the including file sets. */
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef float floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+
+INLINE float lane_sum(floats v);
+INLINE floats larger(floats a, floats b);
+
+INLINE floats load(const float *from) { return *(const floats *)from; }
+INLINE void store(float *to, floats v) { *(floats *)to = v; }
+INLINE floats spread(float value) { return value - (floats){0}; }
+
+INLINE float lane_max(floats v) {
+    float best = v[0];
+    for (int lane = 1; lane < LANES; lane++) best = MAX(best, v[lane]);
+    return best;
+}
+
+INLINE float dot(const float *a, const float *b, int64_t size) {
+    floats even = {0}, odd = {0};
+    int64_t i = 0;
+    for (; i + 2 * LANES <= size; i += 2 * LANES) {
+        even += load(a + i) * load(b + i);
+        odd += load(a + i + LANES) * load(b + i + LANES);
+    }
+    float sum = lane_sum(even + odd);
+    for (; i < size; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+/* y[0:size] += the sum over n of weights[n] * (rows + index[n] * stride)[0:size]. A null index counts up. */
+INLINE void add_weighted_rows(float *y, int64_t size, const float *weights, int64_t count, const float *rows,
+                              const int64_t *index, int64_t stride) {
+    int64_t i = 0;
+    for (; i + 4 * LANES <= size; i += 4 * LANES) {
+        floats sums[4];
+        UNROLLED for (int v = 0; v < 4; v++) sums[v] = load(y + i + v * LANES);
+        for (int64_t n = 0; n < count; n++) {
+            const float *row = rows + (index ? index[n] : n) * stride + i;
+            UNROLLED for (int v = 0; v < 4; v++) sums[v] += weights[n] * load(row + v * LANES);
+        }
+        UNROLLED for (int v = 0; v < 4; v++) store(y + i + v * LANES, sums[v]);
+    }
+    for (int64_t n = 0; i < size && n < count; n++) {
+        const float *row = rows + (index ? index[n] : n) * stride;
+        for (int64_t j = i; j < size; j++) y[j] += weights[n] * row[j];
+    }
+}
+
+/* e^x for x <= 0, to about 2e-7 relative: x = n ln 2 + r, then a Taylor series in r. NaN stays NaN. */
+INLINE floats exponential(floats x) {
+    x = larger(spread(-87.0f), x);
+    ints n = __builtin_convertvector(x * 1.44269504f - 0.5f, ints);
+    floats whole = __builtin_convertvector(n, floats);
+    floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    floats series = spread(1.0f / 720);
+    series = ((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
+    return (series * r + 1.0f) * (floats)((n + 127) << 23);
+}

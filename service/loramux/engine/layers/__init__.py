@@ -1,0 +1,1 @@
+"""The layers that replace or wrap those of a transformers model."""

@@ -1,0 +1,67 @@
+"""Swaps our layers into a finished transformers model, and moves it to its device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from loramux.adapters.blueprint import Layer
+from loramux.engine.layers.backend import Backend
+from loramux.engine.layers.linear import Linear, NarrowEmbedding
+from loramux.engine.layers.norm import PLAIN_RMS_NORMS, RmsNorm
+
+
+def convert_layers(
+    model: nn.Module, quantization_of: Callable[[str], str], backend: Backend
+) -> dict[str, nn.Module]:
+    """Returns the layers that hold parameters, by name. Linear layers are quantized when they are first called."""
+    layers: dict[str, nn.Module] = {}
+    moved: dict[Tensor, nn.Parameter] = {}  # so that tied tables stay tied
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear | Conv1D):
+            module = Linear(module, quantization_of(name), backend)
+        elif type(module).__name__ in PLAIN_RMS_NORMS:
+            module = RmsNorm(module.weight, module.variance_epsilon, backend)
+        dtype = backend.dtype
+        if type(module) is nn.Embedding and quantization_of(name) == "int8" and dtype == torch.float32:
+            dtype = torch.bfloat16 if module.weight.dtype == torch.bfloat16 else torch.float16
+            module.__class__ = NarrowEmbedding
+        for role, old in list(module.named_parameters(recurse=False)):
+            if old not in moved:
+                moved[old] = nn.Parameter(old.data.to(backend.device, dtype, copy=True), requires_grad=False)
+            setattr(module, role, moved[old])
+        for role, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, role, buffer.to(backend.device))
+        if isinstance(module, Linear) or (
+            any(True for _ in module.parameters()) and not any(module.children())
+        ):
+            model.set_submodule(name, module)
+            layers[name] = module
+    return layers
+
+
+def describe_layer(module: nn.Module) -> Layer:
+    def read(role: str) -> Tensor:
+        if isinstance(module, Linear) and role == "weight":
+            assert module.matrix
+            return module.matrix.dense().cpu()
+        return getattr(module, role).data.float().cpu()
+
+    if isinstance(module, Linear):
+        shapes: dict[str, tuple[int, ...]] = {"weight": (module.out_features, module.in_features)}
+        if module.bias is not None:
+            shapes["bias"] = (module.out_features,)
+        return Layer("linear", shapes, read, module.index if module.index >= 0 else None, module.transposed)
+    shapes = {role: tuple(parameter.shape) for role, parameter in module.named_parameters()}
+    return Layer("embedding" if isinstance(module, nn.Embedding) else "other", shapes, read)
+
+
+def weight_bytes(layers: list[nn.Module]) -> int:
+    """Tied tables count once."""
+    tensors = {id(parameter): parameter.nbytes for layer in layers for parameter in layer.parameters()}
+    for layer in layers:
+        if isinstance(layer, Linear) and layer.matrix:
+            tensors[id(getattr(layer.matrix, "weight", layer.matrix))] = layer.matrix.nbytes
+            tensors[id(layer.bias)] = 0 if layer.bias is None else layer.bias.nbytes
+    return sum(tensors.values())

@@ -1,0 +1,99 @@
+"""The linear layer that every adapter shares."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from loramux.engine.layers.backend import Backend
+from loramux.engine.layers.int8 import quantize_int8
+from loramux.engine.layers.low_rank import LowRankBatch
+
+
+class Matrix(Protocol):
+    """A layer's weight and bias, in whatever form they are kept."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def dense(self) -> Tensor:
+        """The weight as float32 [outputs, inputs], rounded as it is served."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class FloatMatrix:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self._bias = weight, bias
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def dense(self) -> Tensor:
+        return self.weight.float()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self._bias)
+
+
+class Linear(nn.Module):
+    """y = W x + bias, plus each row's own low-rank term while `low_rank.current` is set.
+
+    It is quantized by its first call, whose input shows which columns are large. So one pass over a sample
+    text converts a model layer by layer, and the float weights are never all on the device at once.
+    """
+
+    def __init__(self, source: nn.Module, quantization: str, backend: Backend) -> None:
+        super().__init__()
+        weight, bias = source.weight, source.bias
+        assert isinstance(weight, Tensor)
+        self.transposed = isinstance(source, Conv1D)
+        self._pending = weight.data.T if self.transposed else weight.data
+        self.out_features, self.in_features = self._pending.shape
+        self.bias = (
+            bias.data.to(backend.device, backend.dtype, copy=True) if isinstance(bias, Tensor) else None
+        )
+        self._quantization, self._backend = quantization, backend
+        self.matrix: Matrix | None = None
+        self.index = -1  # among the trunk's linear layers
+        self.low_rank = LowRankSlot()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = (self.matrix or self.convert(x))(x)
+        batch = self.low_rank.current
+        if batch is not None and batch.ranks[self.index]:
+            batch.add(self.index, x, y)
+        return y
+
+    def convert(self, sample: Tensor) -> Matrix:
+        backend = self._backend
+        weight = self._pending.to(backend.device, backend.dtype)
+        if self._quantization == "int8":
+            return self.adopt(quantize_int8(weight, self.bias, sample.reshape(-1, self.in_features), backend))
+        if self._quantization == "nf4":
+            from loramux.engine.layers.nf4 import Nf4Matrix  # bitsandbytes is slow to import
+
+            return self.adopt(Nf4Matrix.quantize(weight, self.bias))
+        # A copy, because the checkpoint is a mapped file that someone may overwrite.
+        return self.adopt(FloatMatrix(weight.clone(memory_format=torch.contiguous_format), self.bias))
+
+    def adopt(self, matrix: Matrix) -> Matrix:
+        self.matrix = matrix
+        del self._pending
+        return matrix
+
+
+class LowRankSlot:
+    """Shared by a trunk's layers: the adapters of the step that is running."""
+
+    current: LowRankBatch | None = None
+
+
+class NarrowEmbedding(nn.Embedding):
+    """A table kept in 16 bits that answers in float32."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, self.weight).float()

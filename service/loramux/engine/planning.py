@@ -1,0 +1,79 @@
+"""A job to sequences, and their results to its answer. Safe on any thread."""
+
+import time
+
+from loramux import tasks
+from loramux.adapters.adapter import Adapter
+from loramux.engine.base import Base
+from loramux.engine.sequence import Request, Sequence
+from loramux.errors import InvalidInput, TooLarge, UnsupportedTask
+from loramux.jobs import Done
+from loramux.tasks.work import Model, Pass
+
+
+class Planner:
+    def __init__(self, base: Base, window: int, max_text_characters: int) -> None:
+        self._base, self._window, self._max_text_characters = base, window, max_text_characters
+        self._own_heads = base.blueprint.own_heads
+
+    def model(self, adapter: Adapter | None) -> Model:
+        base = self._base.blueprint
+        adapter = adapter or Adapter()
+        return Model(
+            heads=frozenset([adapter.head]) if adapter.head else self._own_heads,
+            vocabulary=adapter.vocabulary or base.vocabulary,
+            window=self._window - adapter.virtual_tokens,
+            embedding_rows=adapter.embedding_rows or base.trunk[base.embeddings[0]].inputs,
+            labels=adapter.labels if adapter.head else base.labels,
+            problem_type=adapter.problem_type if adapter.head else base.problem_type,
+            max_text_characters=self._max_text_characters,
+        )
+
+    def plan(self, request: Request) -> None:
+        job, model = request.job, self.model(request.adapter)
+        task = tasks.registry().get(job.task)
+        if task is None or not task.serves(model):
+            served = ", ".join(tasks.served_by(model)) or "nothing without an adapter"
+            raise UnsupportedTask(f"This model does not serve {job.task}. It serves {served}.")
+        if not job.inputs:
+            raise InvalidInput("There are no inputs.")
+        for index, item in enumerate(job.inputs):
+            try:
+                plan = task.plan(item, job.parameters, model)
+                # On CUDA, one id out of range would end the context for every tenant.
+                if any(max(work.ids) >= model.embedding_rows for work in plan.passes):
+                    raise InvalidInput("The text holds a token for which the model has no embedding.")
+            except (InvalidInput, TooLarge) as error:
+                raise (type(error)(f"Input {index}: {error}") if len(job.inputs) > 1 else error) from None
+            request.plans.append(plan)
+        passes = [work for plan in request.plans for work in plan.passes]
+        request.sequences = [self._sequence(request, index, work) for index, work in enumerate(passes)]
+        request.unfinished = len(passes)
+
+    def answer(self, request: Request) -> Done:
+        reads = (sequence.read() for sequence in request.sequences)
+        results = [plan.finish([next(reads) for _ in plan.passes]) for plan in request.plans]
+        prompt_tokens = sum(p.prompt_tokens or sum(len(work.ids) for work in p.passes) for p in request.plans)
+        generated = sum(len(s.work.writer.ids) for s in request.sequences if s.work.writer)
+        now = time.monotonic()
+        started = request.started or now
+        return Done(
+            request.job.id, results, prompt_tokens, generated, started - request.arrived, now - started
+        )
+
+    def _sequence(self, request: Request, index: int, work: Pass) -> Sequence:
+        adapter = request.adapter
+        lead = adapter.virtual_tokens if adapter else 0
+        preset = lead if adapter and adapter.prefix is not None else 0
+        sequence = Sequence(request, index, work, [0] * lead + work.ids, (), preset=preset, computed=preset)
+        config = self._base.trunk.model.config
+        if work.rows is not None:
+            sequence.rows = [row + lead for row in work.rows] if lead else work.rows
+        elif self._base.causal:  # As transformers does: the last token that is not padding.
+            padding = None if lead > preset else config.pad_token_id
+            sequence.rows = [lead + max((row for row, id in enumerate(work.ids) if id != padding), default=0)]
+        elif getattr(config, "classifier_pooling", None) == "mean":
+            sequence.rows, sequence.averaged = range(preset, len(sequence.ids)), True
+        else:
+            sequence.rows = [preset]
+        return sequence

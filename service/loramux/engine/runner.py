@@ -1,0 +1,171 @@
+"""One step: chunks through the trunk together, then each row through its own head."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loramux.adapters.adapter import Adapter
+from loramux.adapters.blueprint import LANGUAGE_MODEL, VOCABULARY_HEADS
+from loramux.engine.base import Base
+from loramux.engine.layers.attention import KvStore
+from loramux.engine.layers.edits import edited
+from loramux.engine.layers.low_rank import Run
+from loramux.engine.sampling import sample
+from loramux.engine.sequence import Chunk
+from loramux.engine.trunk import Piece
+
+
+@dataclass(slots=True)
+class Outcome:
+    chunk: Chunk
+    rows_read: int = 0
+    read: np.ndarray | None = None  # [rows, outputs]
+    choice: np.ndarray | None = None  # [1, columns]: see `Choice.from_row`
+
+
+class _Readout(NamedTuple):
+    outcome: Outcome
+    rows: list[int]  # of the trunk's output
+
+
+class _Group(NamedTuple):
+    """Rows that go through a head together."""
+
+    head: str | None
+    adapter: Adapter | None  # set only if it edits this head
+    sampled: bool
+
+
+class _Transfer:
+    """Collects a step's results, to bring them to the host in one copy."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._targets: list[tuple[Outcome, str, int, tuple[slice, slice]]] = []
+
+    def add(self, tensor: Tensor) -> None:
+        self._tensors.append(tensor)
+
+    def assign(
+        self, outcome: Outcome, field: str, rows: slice = slice(None), columns: slice = slice(None)
+    ) -> None:
+        """Gives the outcome a part of the tensor that was added last."""
+        self._targets.append((outcome, field, len(self._tensors) - 1, (rows, columns)))
+
+    def run(self) -> None:
+        if self._tensors:  # Token ids are exact in float32, up to 16 million.
+            flat = torch.cat([tensor.flatten().float() for tensor in self._tensors]).cpu().numpy()
+            parts = np.split(flat, np.cumsum([tensor.numel() for tensor in self._tensors[:-1]], dtype=int))
+            arrays = [part.reshape(tensor.shape) for part, tensor in zip(parts, self._tensors, strict=True)]
+            for outcome, field, index, part in self._targets:
+                setattr(outcome, field, arrays[index][part].copy())
+
+
+class Runner:
+    """`run` changes no sequence, so a step that failed can be run again in parts."""
+
+    def __init__(self, base: Base, store: KvStore | None) -> None:
+        self._base, self._store = base, store
+
+    def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
+        outcomes = [Outcome(chunk) for chunk in sorted(chunks, key=lambda c: id(c.sequence.request.adapter))]
+        hidden = self._base.trunk([self._piece(outcome.chunk) for outcome in outcomes], self._store)
+
+        groups: dict[_Group, list[_Readout]] = defaultdict(list)
+        means: list[Tensor] = []
+        start = 0
+        for outcome in outcomes:
+            sequence, tokens = outcome.chunk
+            adapter, head = sequence.request.adapter, sequence.work.head
+            stop = bisect.bisect_left(sequence.rows, sequence.computed + tokens)
+            rows = [start + row - sequence.computed for row in sequence.rows[sequence.rows_read : stop]]
+            outcome.rows_read = len(rows)
+            if sequence.averaged:
+                means.append(hidden[rows[0] : rows[-1] + 1].mean(0, keepdim=True))
+                rows = [len(hidden) + len(means) - 1]
+            if rows:
+                groups[self._group(head, adapter, False)].append(_Readout(outcome, rows))
+            start += tokens
+            if sequence.work.writer and tokens == sequence.remaining:
+                groups[self._group(LANGUAGE_MODEL, adapter, True)].append(_Readout(outcome, [start - 1]))
+        if means:
+            hidden = torch.cat([hidden, *means])
+
+        transfer = _Transfer()
+        for group, readouts in groups.items():
+            rows = [row for readout in readouts for row in readout.rows]
+            self._read(group, readouts, hidden.index_select(0, self._base.backend.integers(rows)), transfer)
+        transfer.run()
+        return outcomes
+
+    def _piece(self, chunk: Chunk) -> Piece:
+        sequence, tokens = chunk
+        adapter, store = sequence.request.adapter, self._store
+        if store and sequence.fresh and adapter and adapter.prefix is not None:
+            slots = self._base.backend.integers(store.slots(sequence.pages, sequence.preset))
+            store.tensor.index_copy_(2, slots, adapter.prefix)
+        span = slice(sequence.computed, sequence.computed + tokens)
+        type_ids = sequence.work.type_ids
+        if type_ids:
+            type_ids = ([0] * (len(sequence.ids) - len(type_ids)) + type_ids)[span]
+        return Piece(sequence.ids[span], sequence.computed, adapter, type_ids, sequence.pages)
+
+    def _group(self, head: str | None, adapter: Adapter | None, sampled: bool) -> _Group:
+        edits_head = (
+            head
+            and adapter
+            and adapter.edits
+            and not adapter.edits.keys().isdisjoint(self._base.heads[head].layers)
+        )
+        return _Group(head, adapter if edits_head else None, sampled)
+
+    def _read(self, group: _Group, readouts: list[_Readout], rows: Tensor, transfer: _Transfer) -> None:
+        if group.head:
+            head = self._base.heads[group.head]
+            with edited(head.layers, [Run(0, 1, group.adapter)]):
+                rows = head(rows)
+        edges = np.cumsum([0, *(len(readout.rows) for readout in readouts)]).tolist()
+        parts = [
+            (readout.outcome, slice(*edges[index : index + 2])) for index, readout in enumerate(readouts)
+        ]
+
+        if group.sampled:
+            writers = [outcome.chunk.sequence.work.writer for outcome, _ in parts]
+            transfer.add(sample(rows, [writer for writer in writers if writer]))
+            for outcome, part in parts:
+                transfer.assign(outcome, "choice", part)
+        elif group.head is None or group.head in VOCABULARY_HEADS:
+            for outcome, part in parts:
+                sequence = outcome.chunk.sequence
+                reduce = sequence.work.reduce
+                transfer.add(reduce(rows[part], sequence.rows_read) if reduce else rows[part])
+                transfer.assign(outcome, "read")
+        else:
+            self._classify(group.head, parts, rows, transfer)
+
+    def _classify(
+        self, head: str, parts: list[tuple[Outcome, slice]], features: Tensor, transfer: _Transfer
+    ) -> None:
+        """Every row times every classifier in the step: more arithmetic than needed, but in one operation."""
+        projections = [self._projection(head, outcome.chunk.sequence.request.adapter) for outcome, _ in parts]
+        distinct = list(dict.fromkeys(projections))
+        starts = dict(zip(distinct, np.cumsum([0, *map(len, distinct)]).tolist(), strict=False))
+        transfer.add(F.linear(F.pad(features, (0, 1), value=1), torch.cat(distinct)))
+        for (outcome, part), projection in zip(parts, projections, strict=True):
+            transfer.assign(
+                outcome, "read", part, slice(starts[projection], starts[projection] + len(projection))
+            )
+
+    def _projection(self, head: str, adapter: Adapter | None) -> Tensor:
+        projection = (
+            adapter.projection if adapter and adapter.head == head else self._base.heads[head].own_projection
+        )
+        assert projection is not None
+        return projection

@@ -1,0 +1,142 @@
+"""The step loop's work: choose, run, record. Only the loop's thread touches it."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from loramux.engine import resources
+from loramux.engine.base import Base
+from loramux.engine.layers.attention import KvStore
+from loramux.engine.pages import Owner, PagePool
+from loramux.engine.runner import Outcome, Runner
+from loramux.engine.scheduler import PagedScheduler, Scheduler
+from loramux.engine.sequence import Chunk, Request
+from loramux.engine.settings import EngineSettings
+from loramux.engine.stats import Observations
+from loramux.errors import LoramuxError, Overloaded, StartupError
+from loramux.jobs import Delta
+from loramux.tasks.work import Choice
+
+logger = logging.getLogger(__name__)
+
+# What a step has for a request: a streamed token, an error that ends it, or None once all its sequences are done.
+Progress = tuple[Request, Delta | Exception | None]
+
+
+class Steps:
+    def __init__(self, base: Base, settings: EngineSettings, observations: Observations) -> None:
+        self._base, self._observe = base, observations.add
+        self.window = base.blueprint.window
+        on_cpu = base.backend.device.type == "cpu"
+        step_tokens = settings.max_batch_tokens or (512 if on_cpu else 8192)
+        self._pool, store = None, None
+        self.scheduler = Scheduler(step_tokens)
+        if base.causal and (shape := base.blueprint.kv_shape):
+            page_tokens = settings.kv_page_tokens or (256 if base.backend.varlen else 16)
+            if base.backend.varlen and page_tokens % 256:
+                raise StartupError("On this GPU, `kv_page_tokens` must be a multiple of 256.")
+            token_bytes = 2 * int(np.prod(shape)) * base.backend.dtype.itemsize
+            pages = (
+                resources.kv_pool_tokens(settings, base.backend, token_bytes, self.window + page_tokens)
+                // page_tokens
+            )
+            if pages < 1:
+                raise StartupError(
+                    f"Too little memory for a KV pool: a page needs {page_tokens * token_bytes} bytes."
+                )
+            self._pool, store = PagePool(pages, page_tokens), KvStore(shape, pages, page_tokens, base.backend)
+            self.scheduler = PagedScheduler(step_tokens, settings.max_sequences, self._pool)
+            self.window = min(self.window, pages * page_tokens)  # so that any one sequence fits
+        self.runner = Runner(base, store)
+
+    @property
+    def kv_usage(self) -> float:
+        return 1 - self._pool.free / self._pool.size if self._pool else 0.0
+
+    def forget(self, matches: Callable[[Owner], bool]) -> None:
+        self._base.trunk.release()
+        if self._pool:
+            self._pool.forget(matches)
+
+    def step(self) -> list[Progress]:
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return []
+        started = time.monotonic()
+        requests = {chunk.sequence.request for chunk in chunks}
+        for request in requests:
+            request.started = request.started or started
+        failures: dict[Request, Exception] = {}
+        progress: list[Progress] = []
+        for outcome in self._run(chunks, failures):
+            request = outcome.chunk.sequence.request
+            if request not in failures:
+                try:
+                    progress += self._record(outcome)
+                except Exception as error:
+                    failures[request] = error
+        self._observe("batch_requests", len(requests))
+        self._observe("batch_tokens", sum(chunk.tokens for chunk in chunks))
+        self._observe("batch_adapters", len({request.adapter for request in requests} - {None}))
+        self._observe("step_duration_seconds", time.monotonic() - started)
+        return [*progress, *failures.items()]
+
+    def _run(self, chunks: list[Chunk], failures: dict[Request, Exception]) -> list[Outcome]:
+        """A step that fails is halved until the failure has an owner, so that nobody else pays for it."""
+        try:
+            return self.runner.run(chunks)
+        except torch.AcceleratorError:
+            raise  # The CUDA context is lost, and with it the engine.
+        except Exception as error:
+            out_of_memory = isinstance(
+                error, torch.OutOfMemoryError | MemoryError
+            ) or "allocate memory" in str(error)
+            if len(chunks) == 1:
+                if not out_of_memory:
+                    logger.exception("A step failed.")
+                failure = Overloaded("The model ran out of memory on this input. Shorten it, or try again.")
+                failures[chunks[0].sequence.request] = (
+                    failure if out_of_memory else LoramuxError("The model failed on this input.")
+                )
+        # Out here, the traceback no longer holds the failed step's tensors.
+        self._base.trunk.release()
+        if self._base.backend.device.type == "cuda":
+            torch.cuda.empty_cache()
+        half = len(chunks) // 2
+        return self._run(chunks[:half], failures) + self._run(chunks[half:], failures) if half else []
+
+    def _record(self, outcome: Outcome) -> list[Progress]:
+        sequence = outcome.chunk.sequence
+        request, writer = sequence.request, sequence.work.writer
+        if not all(part is None or np.isfinite(part).all() for part in (outcome.read, outcome.choice)):
+            raise LoramuxError(
+                "The model's output is not finite: the adapter's weights overflow on this input."
+            )
+        self.scheduler.advance(outcome.chunk)
+        if outcome.read is not None:
+            sequence.reads.append(outcome.read)
+            sequence.rows_read += outcome.rows_read
+
+        progress: list[Progress] = []
+        if writer and outcome.choice is not None:
+            choice = Choice.from_row(outcome.choice[0].tolist(), writer.parameters.top_logprobs)
+            token = writer.accept(choice, sequence.read())
+            if not writer.result:
+                sequence.ids.append(choice.id)
+            now = time.monotonic()
+            histogram = (
+                "inter_token_latency_seconds" if sequence.last_token_at else "time_to_first_token_seconds"
+            )
+            self._observe(histogram, now - (sequence.last_token_at or request.arrived))
+            sequence.last_token_at = now
+            if request.job.stream:
+                progress.append((request, Delta(request.job.id, sequence.index, token, writer.result)))
+        if not sequence.remaining:
+            self.scheduler.finish(sequence)
+            request.unfinished -= 1
+            if not request.unfinished:
+                progress.append((request, None))
+        return progress

@@ -1,0 +1,56 @@
+"""A score for each label, for a text or a pair of texts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
+from loramux.parameters import ClassificationParameters, TextPair
+from loramux.tasks.inputs import encode, fit, softmax
+from loramux.tasks.work import Model, Pass, Plan
+
+QUICK = True
+
+
+def serves(model: Model) -> bool:
+    return SEQUENCE_CLASSIFIER in model.heads
+
+
+def plan(item: Any, parameters: ClassificationParameters, model: Model) -> Plan:
+    function = parameters.function_to_apply or _usual_function(model)
+    return classify(item, parameters, model, SEQUENCE_CLASSIFIER, model.labels, function)
+
+
+def classify(
+    item: Any,
+    parameters: ClassificationParameters,
+    model: Model,
+    head: str,
+    labels: Sequence[str],
+    function: str,
+) -> Plan:
+    texts = [item.text, item.text_pair] if isinstance(item, TextPair) else [item]
+    framed = fit([encode(text, model).ids for text in texts], model, parameters.truncation)
+
+    def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
+        logits = scores = reads[0][0]
+        if function == "softmax":
+            scores = softmax(logits)
+        elif function == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -logits))
+        order = np.argsort(-logits, kind="stable")[: parameters.top_k]
+        ranked = zip(order.tolist(), scores[order].tolist(), strict=True)
+        return [{"label": labels[index], "score": score} for index, score in ranked]
+
+    return Plan([Pass(framed.ids, head, rows=None, type_ids=framed.type_ids)], finish)
+
+
+def _usual_function(model: Model) -> str:
+    if model.problem_type == "regression":
+        return "none"
+    return (
+        "sigmoid"
+        if model.problem_type == "multi_label_classification" or len(model.labels) == 1
+        else "softmax"
+    )

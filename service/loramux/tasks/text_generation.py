@@ -1,0 +1,100 @@
+"""Continuations of a prompt, or the next turn of a chat."""
+
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+
+from loramux.adapters.blueprint import LANGUAGE_MODEL
+from loramux.errors import InvalidInput
+from loramux.jobs import Generation
+from loramux.parameters import Chat, GenerationParameters
+from loramux.tasks.grammar import JsonGrammar
+from loramux.tasks.inputs import encode, too_long
+from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.writer import SequenceWriter, choose_seed
+
+
+def serves(model: Model) -> bool:
+    return LANGUAGE_MODEL in model.heads
+
+
+def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
+    prompt = _prompt(item, model)
+    if parameters.truncate:
+        prompt = prompt[-parameters.truncate :]
+    limit = _new_token_limit(len(prompt), parameters, model)
+    _check_ids("`logit_bias`", list(parameters.logit_bias), model)
+    grammar = None if parameters.json_schema is None else JsonGrammar(parameters.json_schema, model)
+    seed = choose_seed(parameters)
+    writers = [
+        SequenceWriter(prompt, limit, parameters, model.vocabulary, seed, index, grammar and grammar.fork())
+        for index in range(parameters.num_return_sequences)
+    ]
+
+    def score_prompt(logits: Tensor, first: int) -> Tensor:
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        following = torch.tensor(prompt[first + 1 : first + 1 + len(logits)]).to(logits.device)
+        return torch.cat(
+            [logprobs.gather(1, following[:, None]), *logprobs.topk(parameters.top_logprobs)], dim=1
+        )
+
+    def finish(reads: list[Any]) -> list[Generation]:
+        return [
+            writer.result or writer.finish("length", read)
+            for writer, read in zip(writers, reads, strict=True)
+        ]
+
+    rows = range(len(prompt) - 1 if parameters.prompt_logprobs else 0)
+    passes = [
+        Pass(prompt, LANGUAGE_MODEL, rows, reduce=score_prompt, writer=w if limit else None) for w in writers
+    ]
+    return Plan(passes, finish, prompt_tokens=len(prompt))
+
+
+def _prompt(item: Any, model: Model) -> list[int]:
+    if isinstance(item, list):
+        if not item:
+            raise InvalidInput("The prompt is empty.")
+        _check_ids("The prompt", item, model)
+        return list(item)
+    if not isinstance(item, Chat):
+        return model.vocabulary.frame(encode(item, model).ids).ids
+    if not model.vocabulary.chat_template:
+        raise InvalidInput("This model has no chat template. Send it a plain prompt instead of messages.")
+    if not item.messages:
+        raise InvalidInput("The chat has no messages.")
+    try:
+        text = model.vocabulary.chat_template(item.messages)
+    except TemplateError as error:
+        raise InvalidInput(f"The model's chat template refused the messages: {error}") from None
+    return list(encode(text, model).ids)  # A template writes its own special tokens.
+
+
+def _check_ids(name: str, ids: list[Any], model: Model) -> None:
+    for id in ids:
+        if type(id) is not int or not 0 <= id < model.embedding_rows:
+            raise InvalidInput(
+                f"{name} holds {id!r}, and token ids run from 0 to {model.embedding_rows - 1}."
+            )
+
+
+def _new_token_limit(prompt_tokens: int, parameters: GenerationParameters, model: Model) -> int:
+    room = model.window - prompt_tokens
+    asked = parameters.max_new_tokens
+    if room < (0 if asked == 0 else 1):
+        raise too_long(
+            prompt_tokens, model, "That leaves no room for an answer. Shorten it, or set `truncate`."
+        )
+    if asked is None and parameters.max_length is not None:
+        asked = parameters.max_length - prompt_tokens
+        if asked < 1:
+            raise InvalidInput(
+                f"The prompt has {prompt_tokens} tokens, so `max_length` must be more than that."
+            )
+    if asked is None:
+        return min(room, parameters.default_new_tokens or room)
+    if asked > room:
+        raise too_long(prompt_tokens, model, f"That leaves room for {room} new tokens, not {asked}.")
+    return asked

@@ -1,0 +1,108 @@
+"""A tokenizer that any number of threads can share."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenizers import Encoding, Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from loramux.errors import InvalidInput
+
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_LONG_TEXT_CHARACTERS = 2000
+
+ChatTemplate = Callable[[list[dict[str, str]]], str]
+
+
+class Framed(NamedTuple):
+    """One or two texts' tokens among the special tokens that the model expects."""
+
+    ids: list[int]
+    type_ids: list[int]
+    starts: list[int]  # where each text's tokens start
+
+
+@dataclass(eq=False)
+class Vocabulary:
+    """The tokenizer is never changed: setting its truncation per call is what makes sharing one fail."""
+
+    tokenizer: Tokenizer
+    special_tokens: dict[str, str]  # by role, such as "mask_token"
+    end_ids: frozenset[int]  # what ends a generation
+    chat_template: ChatTemplate | None = None
+    chat_template_source: str | None = None
+
+    def encode(self, text: str) -> Encoding:
+        """Without special tokens. Offsets count the text's code points."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInput(
+                f"The text has a lone surrogate at character {error.start}, so it is not valid Unicode."
+            ) from None
+        if len(text) > _LONG_TEXT_CHARACTERS:  # Only the batch form releases the GIL.
+            return self.tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=not keep_special)
+
+    def frame(self, *texts: Sequence[int]) -> Framed:
+        framed = Framed([], [], [])
+        for text, special_id, type_id in self._templates[len(texts) - 1]:
+            ids = [special_id] if text is None else texts[text]
+            if text is not None:
+                framed.starts.append(len(framed.ids))
+            framed.ids.extend(ids)
+            framed.type_ids.extend([type_id] * len(ids))
+        return framed
+
+    def frame_size(self, texts: int = 1) -> int:
+        return len(self._templates[texts - 1]) - texts
+
+    def piece(self, token_id: int) -> bytes:
+        """The token's own bytes, which may be part of a character."""
+        name = self.tokenizer.id_to_token(token_id) or ""
+        if token_id in self.added_ids:
+            return name.encode()
+        if self._byte_level:
+            return bytes(_BYTE_OF_CHARACTER.get(character, ord("?")) for character in name)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        return name.replace("▁", " ").encode()
+
+    @functools.cached_property
+    def added_ids(self) -> frozenset[int]:
+        return frozenset(self.tokenizer.get_added_tokens_decoder())
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(
+            id for id, token in self.tokenizer.get_added_tokens_decoder().items() if token.special
+        )
+
+    @functools.cached_property
+    def grammar_tokenizer(self) -> Any:
+        import llguidance  # Only constrained generation needs it.
+
+        return llguidance.LLTokenizer(self.tokenizer.to_str(), eos_token=min(self.end_ids))
+
+    @functools.cached_property
+    def _byte_level(self) -> bool:
+        return "ByteLevel" in repr(self.tokenizer.decoder)
+
+    @functools.cached_property
+    def _templates(self) -> list[list[tuple[int | None, int, int]]]:
+        """For one text and for two: a (text's index or None, special id, type id) for each part."""
+        templates = []
+        for texts in (("a",), ("a", "a")):
+            encoding = self.tokenizer.encode(*texts)
+            parts: list[tuple[int | None, int, int]] = []
+            for part in zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True):
+                if part[0] is None or not parts or parts[-1][0] != part[0]:
+                    parts.append(part)
+            templates.append(parts)
+        return templates

@@ -1,0 +1,106 @@
+"""An engine in the test's own process, with a folder standing in for the blob store."""
+
+import contextlib
+import itertools
+import queue
+import tempfile
+from pathlib import Path
+
+from loramux import parameters
+from loramux.engine.core import Engine
+from loramux.engine.settings import EngineSettings
+from loramux.jobs import Delta, Failed, Job
+
+PARAMETERS = {
+    "fill-mask": parameters.FillMaskParameters,
+    "text-classification": parameters.ClassificationParameters,
+    "token-classification": parameters.TaggingParameters,
+    "text-generation": parameters.GenerationParameters,
+}
+_numbers = itertools.count()
+
+
+class Call:
+    def __init__(self, job):
+        self.job, self.deltas, self.events = job, [], queue.SimpleQueue()
+
+    def emit(self, events):
+        for event in events:
+            self.events.put(event)
+
+    def next_event(self):
+        event = self.events.get(timeout=120)
+        if isinstance(event, Delta):
+            self.deltas.append(event)
+        return event
+
+    def done(self):
+        while isinstance(event := self.next_event(), Delta):
+            pass
+        if isinstance(event, Failed):
+            raise event.error
+        return event
+
+    def result(self):
+        return self.done().results[0]
+
+
+class LocalEngine:
+    def __init__(self, model, **settings):
+        self.model = model
+        self._folder = tempfile.TemporaryDirectory()
+        self.fetched = []
+        self.engine = Engine(
+            EngineSettings(model=str(model), **({"quantization": "none"} | settings)), self.fetch
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.engine.close()
+        self._folder.cleanup()
+
+    @contextlib.contextmanager
+    def fetch(self, tenant, digest):
+        self.fetched.append(digest)
+        yield self.stored(digest)
+
+    def stored(self, digest):
+        return Path(self._folder.name) / digest
+
+    def upload(self, folder, task=None, labels=None):
+        """Returns the digest, and leaves the trial load's report in `report`."""
+        digest = f"digest-{next(_numbers)}"
+        self.report = self.engine.admit(Path(folder), self.stored(digest), task, labels)
+        return digest
+
+    def start(self, task, *inputs, digest=None, tenant="a", weight=1, timeout=None, stream=False, **options):
+        job = Job(
+            f"job-{next(_numbers)}",
+            tenant,
+            task,
+            list(inputs),
+            PARAMETERS[task](**options),
+            digest,
+            weight,
+            timeout,
+            stream,
+        )
+        call = Call(job)
+        self.engine.submit(job, call.emit)
+        return call
+
+    def ask(self, task, item, **options):
+        return self.start(task, item, **options).result()
+
+    @contextlib.contextmanager
+    def paused(self):
+        """Jobs started meanwhile are all planned before the next step, so they share it."""
+        gate, entered = queue.SimpleQueue(), queue.SimpleQueue()
+        self.engine._post(lambda: (entered.put(None), gate.get(timeout=120)))
+        entered.get(timeout=120)
+        try:
+            yield
+        finally:
+            gate.put(None)
