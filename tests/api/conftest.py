@@ -4,6 +4,19 @@ import grpc
 import pytest
 
 from tests.api.scripted import ScriptedGateway, serve_scripted
+from tests.api.zoo import Zoo
+
+
+@pytest.fixture(scope="session")
+def channel(server) -> Iterator[grpc.Channel]:
+    with grpc.insecure_channel(server.grpc_target) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def zoo(server, channel, base_paths, tmp_path_factory) -> Zoo:
+    """Shared, so tests must not change its adapters."""
+    return Zoo(server, channel, base_paths, tmp_path_factory.mktemp("adapters"))
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from loramux.v1 import adapters_pb2, inference_pb2
 from loramux.v1.adapters_pb2_grpc import AdapterServiceStub
 from loramux.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.api.scripted import MAX_ADAPTER_BYTES, STALL_SECONDS
-from tests.api.waiting import wait_until
+from tests.support.server import wait_for
 
 PROBE = b"GET /healthz HTTP/1.1\r\nhost: h\r\n\r\n"
 UPLOAD_HEADER = adapters_pb2.UploadVersionRequest(header={"name": "a", "base": "b"})
@@ -69,10 +69,10 @@ def test_slow_senders_and_slow_answers_are_not_stalls(scripted):
         for start in range(0, len(body), 2000):
             time.sleep(STALL_SECONDS / 6)
             connection.sendall(body[start : start + 2000])
-        wait_until(lambda: scripted.running)
+        wait_for(lambda: scripted.running)
         time.sleep(1.5 * STALL_SECONDS)
         assert scripted.running == 1
-    wait_until(lambda: not scripted.running)
+    wait_for(lambda: not scripted.running)
 
 
 def test_a_client_that_stops_reading_is_dropped_and_its_work_stopped(scripted, scripted_channel):
@@ -81,7 +81,7 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_stopped(scripted, s
         connection.sendall(post(b'{"inputs": "a", "stream": true}'))
         request = inference_pb2.GenerateStreamRequest(model="m", prompt="a")
         messages = InferenceServiceStub(scripted_channel).GenerateStream(request)
-        wait_until(lambda: len(scripted.requests) == 2 and not scripted.running)
+        wait_for(lambda: len(scripted.requests) == 2 and not scripted.running)
         assert not read_until_dropped(connection).endswith(b"0\r\n\r\n")
     with pytest.raises(grpc.RpcError) as rpc:
         list(messages)
@@ -102,10 +102,10 @@ def test_pipelining_works_within_bounds(scripted):
 
     connection = connect(scripted)
     connection.sendall(post(b'{"inputs": "a"}'))
-    wait_until(lambda: scripted.running)
+    wait_for(lambda: scripted.running)
     connection.sendall(PROBE * 500)
     assert read_until_dropped(connection) == b""
-    wait_until(lambda: not scripted.running)
+    wait_for(lambda: not scripted.running)
 
 
 def test_a_refusal_does_not_wait_for_a_body_that_awaits_permission(scripted):
@@ -146,9 +146,9 @@ def test_an_upload_that_is_abandoned_is_never_committed(scripted, scripted_chann
         messages.put(UPLOAD_HEADER)
         messages.put(adapters_pb2.UploadVersionRequest(chunk={"path": "adapter_config.json", "data": b"{}"}))
         call = AdapterServiceStub(scripted_channel).UploadVersion.future(iter(messages.get, None))
-        wait_until(lambda: scripted.running)
+        wait_for(lambda: scripted.running)
         call.cancel()
-        wait_until(lambda: not scripted.running)
+        wait_for(lambda: not scripted.running)
         messages.put(None)
 
     part = b'--b\r\ncontent-disposition: form-data; name="files"; filename="a"\r\n\r\n{}\r\n--b\r\n'

@@ -10,9 +10,10 @@ from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
+from loramux.api.json_text import MAX_VALUES
 from loramux.api.request_ids import choose_request_id
 from loramux.api.statuses import message_of, presentable, status_of
-from loramux.errors import Cancelled, DeadlineExceeded, InvalidInput
+from loramux.errors import Cancelled, DeadlineExceeded, InvalidInput, TooLarge
 from loramux.gateway.core import Gateway
 from loramux.gateway.types import Caller, Scope
 
@@ -41,6 +42,10 @@ class Call:
             raise InvalidInput(
                 f"The message is not a valid {kind.__name__}. Its strings must be UTF-8."
             ) from None
+        if len(data) > MAX_VALUES and _count_values(request) > MAX_VALUES:
+            raise TooLarge(
+                f"The message holds more than {MAX_VALUES:,} strings and messages. Send less at once."
+            )
         size = request.ByteSize()
         request.DiscardUnknownFields()
         if request.ByteSize() != size:
@@ -76,6 +81,17 @@ class Call:
             raise DeadlineExceeded(f"The client {what} for {seconds:g} s.") from None
         except grpc.aio.BaseError:
             raise Cancelled("The caller left.") from None
+
+
+def _count_values(message: Message) -> int:
+    """Items of repeated strings and messages, each of which would become a Python object."""
+    count = 0
+    for field, value in message.ListFields():
+        if field.is_repeated and field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            count += len(value)
+        elif field.type == field.TYPE_MESSAGE:
+            count += _count_values(value)
+    return count
 
 
 # Takes the first request message. Returns the response, or None after writing a stream of them.

@@ -94,10 +94,8 @@ class _ChoiceWriter:
         offsets: list[int] = []
         if self._echo is not None:
             prompt_tokens = end.prompt if end else []
-            for token in prompt_tokens:
-                offsets.append(self._offset)
-                self._offset += len(token.text)
             prompt = self._echo if isinstance(self._echo, str) else "".join(t.text for t in prompt_tokens)
+            offsets = _prompt_offsets(prompt, prompt_tokens)
             text, self._offset, self._echo = prompt + text, len(prompt), None
 
         logprobs = None
@@ -112,6 +110,16 @@ class _ChoiceWriter:
             "logprobs": logprobs,
             "finish_reason": shared.finish_reason(end),
         }
+
+
+def _prompt_offsets(prompt: str, tokens: list[Token]) -> list[int]:
+    """Counted from the end, which `truncate` keeps. A special token that the tokenizer added takes no room."""
+    offsets, offset = [], len(prompt)
+    for token in reversed(tokens):
+        if not token.special or prompt.endswith(token.text, 0, offset):
+            offset = max(offset - len(token.text), 0)
+        offsets.append(offset)
+    return offsets[::-1]
 
 
 def _logprobs(tokens: list[Token], offsets: list[int]) -> dict[str, Any]:

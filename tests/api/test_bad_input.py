@@ -1,0 +1,181 @@
+"""Bad input gets an error that names its cause, and harms no other request."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from grpc import StatusCode
+
+from loramux.v1 import inference_pb2 as pb
+from tests.api.zoo import CHAT, MASKED, PROMPT, TEXTS, close_to
+
+FILL = "/v1/models/filler/fill-mask"
+CLASSIFY = "/v1/models/intent/text-classification"
+TAG = "/v1/models/entities/token-classification"
+GENERATE = "/v1/models/writer/text-generation"
+COMPLETE = "/v1/completions"
+CONVERSE = "/v1/chat/completions"
+
+
+def generating(**parameters) -> dict:
+    return {"inputs": PROMPT, "parameters": {"max_new_tokens": 2, **parameters}}
+
+
+def completing(**fields) -> dict:
+    return {"model": "writer", "prompt": PROMPT, "max_tokens": 2, **fields}
+
+
+def conversing(**fields) -> dict:
+    return {"model": "writer", "messages": CHAT, "max_tokens": 2, **fields}
+
+
+def nested(levels: int) -> dict:
+    return {"not": nested(levels - 1)} if levels else {}
+
+
+REFUSED = [
+    (CLASSIFY, {}, "`inputs` is required."),
+    (CLASSIFY, [], "The request body must be an object."),
+    (CLASSIFY, {"inputs": None}, "`inputs` must be a string or an object or a list."),
+    (CLASSIFY, {"inputs": []}, "no inputs"),
+    (CLASSIFY, {"inputs": ["a", None]}, "`inputs[1]` must be a string or an object."),
+    (CLASSIFY, {"inputs": ["a", "b\ud800"]}, "`inputs[1]` has a lone surrogate at character 1"),
+    (CLASSIFY, {"inputs": ["a", "b", ""]}, "2"),
+    (CLASSIFY, {"inputs": {"text_pair": "a"}}, "`inputs.text` is required."),
+    (CLASSIFY, {"inputs": {"text": "a", "text_pairs": "b"}}, "`inputs.text_pairs` is not supported."),
+    (CLASSIFY, {"inputs": "a", "top_k": 1}, "`top_k` is not supported."),
+    (CLASSIFY, {"inputs": "a", "parameters": {"topk": 1}}, "is not supported. Did you mean `top_k`?"),
+    (CLASSIFY, {"inputs": "a", "parameters": {"top_k": True}}, "`parameters.top_k` must be an integer."),
+    (CLASSIFY, {"inputs": "a", "parameters": {"top_k": 0}}, "`top_k` must be at least 1"),
+    (CLASSIFY, {"inputs": "a", "stream": True}, "`stream` is not supported"),
+    (CLASSIFY + "?top_k=1", {"inputs": "a"}, "`top_k` is not supported."),
+    (FILL, {"inputs": "no mask here"}, "[MASK]"),
+    (FILL, {"inputs": MASKED, "parameters": {"top_k": 10**9}}, "`top_k` must be between"),
+    (TAG, {"inputs": "a", "parameters": {"aggregation_strategy": "best"}}, "'average' or 'max'"),
+    (GENERATE, generating(adapter_id="other"), "`parameters.adapter_id` is not supported."),
+    (GENERATE, generating(num_beams=4), "`parameters.num_beams` is not supported, except as 1."),
+    (GENERATE, generating(typical_p=0.5), "`parameters.typical_p`"),
+    (GENERATE, generating(truncation=True), "Use `truncate`."),
+    (GENERATE, generating(temperature=math.nan), "`parameters.temperature` must be a finite number"),
+    (GENERATE, generating(grammar={"type": "regex", "value": "a"}), "`parameters.grammar.type`"),
+    (GENERATE, generating(grammar={"type": "json", "value": nested(200)}), "nested more than 64"),
+    (COMPLETE, completing(suffix="end"), "`suffix` is not supported"),
+    (COMPLETE, completing(best_of=3), "`best_of` is not supported"),
+    (COMPLETE, completing(n=0), "`n` must be between 1 and 128"),
+    (COMPLETE, completing(logit_bias={"word": 1}), "The keys of `logit_bias`"),
+    (COMPLETE, completing(prompt=[1, -1]), "`prompt[1]` must be greater than or equal to 0"),
+    (COMPLETE, completing(prompt=[1, 10**9]), "token"),
+    (CONVERSE, conversing(messages=[]), "`messages` must have at least 1 item"),
+    (CONVERSE, conversing(messages=[{"role": "tool", "content": "a"}]), "`messages[0].role`"),
+    (
+        CONVERSE,
+        conversing(messages=[{"role": "user", "content": [{"image_url": {}}]}]),
+        "image_url` is not supp",
+    ),
+    (CONVERSE, conversing(tools=[{"type": "function"}]), "`tools` is not supported"),
+    (CONVERSE, conversing(top_logprobs=2), "needs `logprobs`"),
+    (CONVERSE, conversing(response_format={"type": "json_schema"}), "json_schema.schema` is required"),
+]
+
+
+@pytest.mark.parametrize(("url", "body", "cause"), REFUSED, ids=[str(index) for index in range(len(REFUSED))])
+def test_a_refusal_names_its_cause(zoo, url, body, cause):
+    response = zoo.tenant.http.post(url, content=json.dumps(body))
+    error = response.json()["error"]
+    assert response.status_code == 400
+    assert cause in (error["message"] if url in (COMPLETE, CONVERSE) else error)
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        (CLASSIFY, {"inputs": "a", "parameters": None, "stream": False, "options": {"wait_for_model": True}}),
+        (GENERATE, generating(adapter_id=None, best_of=1, watermark=False, typical_p=1, stop=[], top_k=0)),
+        (GENERATE, generating(temperature=1e-30, top_p=1e-9, top_k=10**9)),
+        (COMPLETE, completing(suffix=None, best_of=1, user="me", stop=None, logit_bias={}, top_k=-1)),
+        (CONVERSE, conversing(tools=[], tool_choice="auto", store=False, response_format={"type": "text"})),
+    ],
+)
+def test_nulls_defaults_and_extremes_pass(zoo, url, body):
+    assert zoo.tenant.http.post(url, json=body).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("rpc", "fields", "cause"),
+    [
+        ("Classify", {"model": "intent"}, "no inputs"),
+        ("Classify", {"model": "intent", "texts": ["a"], "top_k": 0}, "`top_k`"),
+        ("Classify", {"model": "intent", "texts": ["a"], "truncation": 9}, "`truncation`"),
+        ("Classify", {"model": "intent", "texts": ["a"], "text_pairs": ["b", "c"]}, "`text_pairs` has 2"),
+        ("TagTokens", {"model": "intent", "texts": ["a"]}, "token-classification"),
+        ("Generate", {"model": "writer", "prompt": "a", "messages": CHAT}, "exactly one of"),
+        ("Generate", {"model": "writer", "messages": [{"content": "a"}]}, "`messages[0].role`"),
+        ("Generate", {"model": "writer", "prompt_token_ids": [-1]}, "token"),
+        (
+            "Generate",
+            {"model": "writer", "prompt": "a", "parameters": {"json_schema": "{"}},
+            "not valid JSON",
+        ),
+        ("GenerateStream", {"model": "writer", "prompt": "a", "parameters": {"top_p": math.nan}}, "`top_p`"),
+    ],
+)
+def test_an_rpc_refusal_names_its_cause(zoo, rpc, fields, cause):
+    error = zoo.rpc.refusal(rpc, **fields)
+    assert error.code() == StatusCode.INVALID_ARGUMENT
+    assert cause in error.details()
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "without a request"),
+        ([b"\x12\x03\xed\xa0\x80"], "UTF-8"),  # `texts` holds a lone surrogate
+        (
+            [pb.ClassifyRequest(model="intent", texts=["a"]).SerializeToString() + b"\x78\x01"],
+            "does not know",
+        ),
+    ],
+)
+def test_damaged_messages_are_the_callers_fault(zoo, messages, cause):
+    with pytest.raises(grpc.RpcError) as raised:
+        zoo.rpc.send("Classify", messages)
+    assert raised.value.code() == StatusCode.INVALID_ARGUMENT
+    assert cause in raised.value.details()
+
+
+def test_only_the_bad_requests_among_good_ones_fail(zoo):
+    labels, text = zoo.expected_labels(TEXTS[0]), zoo.expected_generation(PROMPT, 2).text
+    good = [(CLASSIFY, {"inputs": TEXTS[0]}, [labels]), (GENERATE, generating(), [{"generated_text": text}])]
+    bad = [(CLASSIFY, {"inputs": inputs}, None) for inputs in (None, "", "\udc00", "word " * 5000)]
+    bad += [
+        (GENERATE, generating(temperature=math.nan), None),
+        (GENERATE, generating(logit_bias={10**8: 1}), None),
+    ]
+    cases = [case for fault in bad * 3 for case in (fault, *good)]
+    with ThreadPoolExecutor(16) as pool:
+        responses = pool.map(lambda case: zoo.tenant.http.post(case[0], content=json.dumps(case[1])), cases)
+    for (_, _, expected), response in zip(cases, responses, strict=True):
+        assert response.status_code == (400 if expected is None else 200)
+        assert expected is None or response.json() == close_to(expected)
+
+
+def test_unknown_routes_methods_and_deadlines(zoo):
+    http = zoo.tenant.http
+    response = http.post("/v1/models/bert/fill_mask", json={"inputs": MASKED})
+    assert response.status_code == 404
+    assert "fill-mask" in response.json()["error"]
+    response = http.get(FILL)
+    assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    for timeout in ("soon", "0", "-1", "nan", "inf"):
+        response = http.post(FILL, json={"inputs": MASKED}, headers={"x-request-timeout": timeout})
+        assert "`X-Request-Timeout`" in response.json()["error"]
+
+
+def test_refusals_are_counted(server, tenant):
+    tenant.http.post("/v1/models/bert/fill-mask", content=b"{")
+    tenant.http.post(COMPLETE, json={"model": "llama", "prompt": "a", "n": 0})
+    for protocol, base in (("rest", "bert"), ("openai", "llama")):
+        labels = {"tenant": tenant.name, "protocol": protocol, "base": base, "status": "invalid_input"}
+        assert server.metric("requests_total", **labels) == 1
