@@ -74,6 +74,15 @@ def unpack(archive: Path, destination: Path, max_bytes: int) -> None:
                     file.writelines(_checked_chunks(entry))
 
 
+def replace_adapter(source: Path, folder: Path) -> None:
+    """Move an adapter's files into `folder`, and remove those of an older one that would mix with them."""
+    for name in ADAPTER_FILE_NAMES:
+        if (source / name).exists():
+            (source / name).replace(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+
+
 def _entries(source: ZipSource, name: str, max_bytes: int) -> list[Entry]:
     start = source.read(tarfile.BLOCKSIZE)
     if start.startswith(_ZIP_SIGNATURES):

@@ -1,0 +1,3 @@
+from loramux.cli.main import main
+
+main()

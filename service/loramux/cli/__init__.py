@@ -1,0 +1,1 @@
+"""The command line. Only `serve`, `train` and `merge` import torch, and only when they run."""

@@ -1,0 +1,241 @@
+"""`loramux adapters`."""
+
+import json
+import re
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import DownloadColumn
+from typer import Argument, Option
+
+from loramux import uploads
+from loramux.cli import changes, terminal
+from loramux.cli.client import Client, route
+from loramux.cli.options import DEFAULT_URL, Json, Key, Labels, Overwrite, Url, Yes, label_names
+from loramux.cli.sources import MAX_UNPACKED_BYTES, any_adapter
+from loramux.errors import InvalidInput
+
+app = typer.Typer(no_args_is_help=True, help="Upload, release and delete your adapters.")
+
+Name = Annotated[str, Argument(help="The adapter's name.")]
+Model = Annotated[str, Argument(metavar="NAME[@VERSION]", help="An adapter, or one version of it.")]
+
+
+@app.command()
+def push(
+    name: Name,
+    source: Annotated[
+        str, Argument(help="A folder, a zip or tar, or a Hub id: OWNER/NAME[/FOLDER][@REVISION].")
+    ],
+    base: Annotated[str, Option(help="The server's name for the base, such as bert.")],
+    labels: Labels = None,
+    task: Annotated[str | None, Option(help="Which task the head is for, when the files do not say.")] = None,
+    activate: Annotated[
+        bool | None, Option(help="Give it all traffic.", show_default="yes, unless traffic is split")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Upload a new version of an adapter."""
+    path, names = route("adapters", name, "versions"), label_names(labels)
+    fields = {"task": task, "labels": json.dumps(names) if names is not None else None}
+    query = {"base": base} if activate is None else {"base": base, "activate": json.dumps(activate)}
+    with Client(url, key) as client, ExitStack() as stack:
+        # A wrong address or key shows now. In the middle of an upload it looks like a broken connection.
+        client.call("GET", route("adapters"), params={"page_size": 1})
+        files = stack.enter_context(any_adapter(source))
+        progress = stack.enter_context(terminal.progress(DownloadColumn()))
+        parts = [
+            ("files", (file_name, stack.enter_context(progress.open(file, "rb", description=file_name))))
+            for file_name, file in files.items()
+        ]
+        data = {field: value for field, value in fields.items() if value is not None}
+        version, response = client.exchange("POST", path, params=query, data=data, files=parts)
+        traffic = client.call("GET", route("adapters", name))["traffic"]
+
+    for notice in version["notices"]:
+        terminal.notice(notice)
+    if as_json:
+        terminal.print_json(version)
+        return
+    outcome = "Pushed" if response.status_code == 201 else "The same content is already there as"
+    terminal.say(f"{outcome} {name}@{version['version']}.")
+    shown = {field: version[field] for field in ("base", "method", "tasks")}
+    if version["labels"]:
+        shown["labels"] = terminal.first_few(version["labels"])
+    terminal.print_fields(shown | {"traffic": _traffic(traffic)})
+
+
+@app.command("list")
+def list_adapters(url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False) -> None:
+    """List your adapters."""
+    with Client(url, key) as client:
+        adapters = list(client.items(route("adapters")))
+    if as_json:
+        terminal.print_json(adapters)
+        return
+    rows = []
+    for adapter in adapters:
+        main = _main_version(adapter) or {}
+        rows.append(
+            [
+                adapter["name"],
+                main.get("base"),
+                main.get("tasks"),
+                len(adapter["versions"]),
+                _traffic(adapter["traffic"]),
+            ]
+        )
+    terminal.print_table(["name", "base", "tasks", "versions", "traffic"], rows)
+
+
+@app.command()
+def show(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False) -> None:
+    """Show an adapter's versions and traffic."""
+    with Client(url, key) as client:
+        adapter = client.call("GET", route("adapters", name))
+    if as_json:
+        terminal.print_json(adapter)
+        return
+    terminal.print_table(
+        ["version", "traffic", "base", "method", "tasks", "labels", "size", "created"],
+        (
+            [
+                version["version"],
+                f"{adapter['traffic'].get(str(version['version']), 0)}%",
+                version["base"],
+                version["method"],
+                version["tasks"],
+                terminal.first_few(version["labels"], 4),
+                terminal.size(version["size_bytes"]),
+                terminal.moment(version["created_at"]),
+            ]
+            for version in adapter["versions"]
+        ),
+    )
+    for version in adapter["versions"]:
+        for notice in version["notices"]:
+            terminal.notice(f"{name}@{version['version']}: {notice}")
+
+
+@app.command()
+def pull(
+    model: Model,
+    out: Annotated[Path | None, Option(help="The folder to write.", show_default="NAME-VERSION")] = None,
+    overwrite: Overwrite = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Download a version as a folder that PEFT loads. By default, the one with the most traffic."""
+    name, number = _name_and_version(model)
+    with Client(url, key) as client:
+        if number is None:
+            main = _main_version(client.call("GET", route("adapters", name)))
+            if main is None:
+                raise InvalidInput(f"{name} has no versions.")
+            number = main["version"]
+        path, out = route("adapters", name, "versions", number, "archive"), out or Path(f"{name}-{number}")
+        if not overwrite and any((out / file).exists() for file in uploads.ADAPTER_FILE_NAMES):
+            raise InvalidInput(
+                f"{out} already holds an adapter or a model. Name another --out, or pass --overwrite."
+            )
+        with client.stream("GET", path) as response, terminal.progress(DownloadColumn()) as progress:
+            bar = progress.add_task(
+                f"{name}@{number}", total=int(response.headers.get("content-length", 0)) or None
+            )
+            out.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=out) as scratch:
+                archive = Path(scratch, "download.zip")
+                with archive.open("wb") as file:
+                    for chunk in response.iter_bytes():
+                        progress.advance(bar, file.write(chunk))
+                uploads.unpack(archive, Path(scratch), MAX_UNPACKED_BYTES)
+                uploads.replace_adapter(Path(scratch), out)
+    if as_json:
+        terminal.print_json({"name": name, "version": number, "out": str(out)})
+    else:
+        terminal.say(f"Saved {name}@{number} in {out}.")
+
+
+@app.command("route")
+def set_traffic(
+    name: Name,
+    shares: Annotated[
+        list[str], Argument(metavar="VERSION[=PERCENT]...", help="`3` for all traffic, or `3=90 4=10`.")
+    ],
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Share an adapter's requests among its versions."""
+    weights: dict[int, int] = {}
+    for share in " ".join(shares).replace(",", " ").split():
+        match = re.fullmatch(r"@?([0-9]+)(?:=([0-9]+)%?)?", share)
+        if not match:
+            raise InvalidInput(f"{share!r} is not a version with a whole percentage, such as 3=90.")
+        if int(match[1]) in weights:
+            raise InvalidInput(f"Version {match[1]} is named twice.")
+        weights[int(match[1])] = int(match[2] or 100)
+    with Client(url, key) as client:
+        _print_traffic(client.call("PUT", route("adapters", name, "traffic"), {"weights": weights}), as_json)
+
+
+@app.command()
+def rollback(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False) -> None:
+    """Restore the traffic rule before the current one."""
+    with Client(url, key) as client:
+        _print_traffic(client.call("POST", route("adapters", name, "rollback"), {}), as_json)
+
+
+@app.command()
+def history(
+    name: Name, limit: changes.Limit = 50, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False
+) -> None:
+    """Show who changed an adapter, and when."""
+    with Client(url, key) as client:
+        changes.print_history(client, route("adapters", name, "history"), limit, as_json)
+
+
+@app.command()
+def delete(
+    model: Model, yes: Yes = False, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False
+) -> None:
+    """Delete an adapter with all its versions, or one version that has no traffic."""
+    name, number = _name_and_version(model)
+    path = route("adapters", name) if number is None else route("adapters", name, "versions", number)
+    changes.confirm(f"Delete {model}{' with all its versions' if number is None else ''}?", yes)
+    with Client(url, key) as client:
+        client.call("DELETE", path)
+    changes.print_deleted(model, as_json)
+
+
+def _name_and_version(model: str) -> tuple[str, int | None]:
+    name, at, number = model.partition("@")
+    if at and not re.fullmatch("[0-9]+", number):
+        raise InvalidInput(f"In {model!r}, the version after @ must be a number.")
+    return name, int(number) if at else None
+
+
+def _main_version(adapter: dict[str, Any]) -> dict[str, Any] | None:
+    """The version with the most traffic, or else the newest."""
+    return max(
+        adapter["versions"],
+        key=lambda version: (adapter["traffic"].get(str(version["version"]), 0), version["version"]),
+        default=None,
+    )
+
+
+def _traffic(weights: dict[str, int]) -> str:
+    return ", ".join(f"{percent}% to version {version}" for version, percent in weights.items()) or "none"
+
+
+def _print_traffic(adapter: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(adapter)
+    else:
+        terminal.say(f"{adapter['name']} sends {_traffic(adapter['traffic'])}.")

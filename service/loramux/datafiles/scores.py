@@ -1,0 +1,70 @@
+"""Measures of predictions against a file's labels, each from 0 to 1. The first is the main one."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from statistics import fmean
+
+from loramux.datafiles.examples import TaggedSentence
+from loramux.datafiles.tags import Span, is_span_tag
+
+Scores = dict[str, float]
+# A run of letters and digits, but each Chinese or Japanese character by itself.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+
+
+def classification_scores(
+    expected: Sequence[Collection[str]], predicted: Sequence[Collection[str]]
+) -> Scores:
+    """Each example has a set of labels. Macro F1 is over the labels on either side, as in scikit-learn."""
+    pairs = [(set(wanted), set(given)) for wanted, given in zip(expected, predicted, strict=True)]
+    right = Counter(label for wanted, given in pairs for label in wanted & given)
+    named = Counter(label for pair in pairs for labels in pair for label in labels)
+    return {
+        "accuracy": fmean(wanted == given for wanted, given in pairs),
+        "macro_f1": fmean([2 * right[label] / named[label] for label in named] or [1]),
+    }
+
+
+def tagging_scores(sentences: Sequence[TaggedSentence], predicted: Sequence[Collection[Span]]) -> Scores:
+    """Spans are in characters. An entity counts when its kind and both its ends are right, as in CoNLL."""
+    expected = [sentence.spans() for sentence in sentences]
+    if not any(is_span_tag(tag) for sentence in sentences for tag in sentence.tags):
+        words = [(word, spans) for words, spans in zip(expected, predicted, strict=True) for word in words]
+        return {"accuracy": fmean(word.kind == _kind_at(word.start, spans) for word, spans in words)}
+    right = sum(len(set(wanted) & set(given)) for wanted, given in zip(expected, predicted, strict=True))
+    wanted_count, given_count = sum(map(len, expected)), sum(map(len, predicted))
+    return {
+        "entity_f1": 2 * right / (wanted_count + given_count) if wanted_count + given_count else 1.0,
+        "precision": right / given_count if given_count else float(not wanted_count),
+        "recall": right / wanted_count if wanted_count else float(not given_count),
+    }
+
+
+def text_scores(expected: Sequence[str], predicted: Sequence[str]) -> Scores:
+    pairs = list(zip(expected, predicted, strict=True))
+    return {
+        "rouge_l": fmean(rouge_l(wanted, given) for wanted, given in pairs),
+        "exact_match": fmean(wanted.strip() == given.strip() for wanted, given in pairs),
+    }
+
+
+def rouge_l(expected: str, predicted: str) -> float:
+    """F1 of the longest common subsequence of lower-case words, with no stemming."""
+    wanted, given = _WORD.findall(expected.casefold()), _WORD.findall(predicted.casefold())
+    if not wanted or not given:
+        return float(expected.strip() == predicted.strip())
+    return 2 * _common_length(wanted, given) / (len(wanted) + len(given))
+
+
+def _kind_at(position: int, spans: Collection[Span]) -> str | None:
+    return next((span.kind for span in spans if span.start <= position < span.end), None)
+
+
+def _common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
+    lengths = [0] * (len(second) + 1)
+    for item in first:
+        above = lengths[:]
+        for at, other in enumerate(second):
+            lengths[at + 1] = above[at] + 1 if item == other else max(above[at + 1], lengths[at])
+    return lengths[-1]
