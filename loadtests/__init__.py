@@ -1,0 +1,1 @@
+"""Benchmarks of loramux and its peers. See docs/benchmarks.md."""

@@ -1,0 +1,146 @@
+"""The benchmark's models, and as many distinct rank-8 adapters for them as a scenario wants."""
+
+import json
+import tempfile
+from abc import ABC, abstractmethod
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from safetensors.numpy import load_file, save
+
+import loramux
+
+BERT = "google-bert/bert-base-uncased"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = Path(loramux.__file__).parent / "examples"
+RANK = 8
+
+Tensors = dict[str, np.ndarray]
+
+
+@cache
+def checkpoint(model: str) -> Path:
+    """The local folder of a Hub id, or the folder itself."""
+    if Path(model).is_dir():
+        return Path(model)
+    if isinstance(weights := try_to_load_from_cache(model, "model.safetensors"), str):
+        return Path(weights).parent
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def adapter_files(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class AdapterFamily(ABC):
+    """Adapters of one shape. Each is a function of its index, so that every run makes the same ones."""
+
+    prefix: str
+    base: str  # the name that loramux serves `model` under
+    model: str
+
+    def __init__(self, store: Path) -> None:
+        self.store = store
+
+    @abstractmethod
+    def tensors(self, index: int) -> Tensors: ...
+
+    @abstractmethod
+    def configs(self) -> dict[str, Any]:
+        """The JSON files beside the weights, by name."""
+
+    def name(self, index: int) -> str:
+        return f"{self.prefix}-{index}"
+
+    @cached_property
+    def tensor_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors(0).values())
+
+    def files(self, index: int) -> dict[str, bytes]:
+        configs = {name: json.dumps(config).encode() for name, config in self.configs().items()}
+        return configs | {"adapter_model.safetensors": save(self.tensors(index), {"format": "pt"})}
+
+    def folder(self, index: int) -> Path:
+        folder = self.store / self.name(index)
+        if not folder.exists():
+            draft = Path(tempfile.mkdtemp(dir=self.store))
+            for name, content in self.files(index).items():
+                (draft / name).write_bytes(content)
+            draft.rename(folder)
+        return folder
+
+
+class Classifiers(AdapterFamily):
+    """Disguises of one trained classifier, so that its reference answers serve for all of them.
+
+    Each rotates every pair (A, B) to (QA, BQᵀ), which changes every number and keeps BA, and shuffles the
+    head's rows. So no two share a tensor, and each gives a text a label of its own.
+    """
+
+    def __init__(self, store: Path, prefix: str, base: str, model: str, original: Path) -> None:
+        super().__init__(store)
+        self.prefix, self.base, self.model, self.original = prefix, base, model, original
+        self.original_tensors = load_file(original / "adapter_model.safetensors")
+        names = read_json(original / "config.json")["id2label"]
+        self.labels = [names[str(row)] for row in range(len(names))]
+        self._rows: dict[int, dict[str, int]] = {}
+
+    def original_rows(self, index: int) -> dict[str, int]:
+        """For each label of an adapter, the row of the original's head that scores it."""
+        if index not in self._rows:
+            order = np.random.default_rng([0, index]).permutation(len(self.labels))
+            self._rows[index] = dict(zip(self.labels, order.tolist(), strict=True))
+        return self._rows[index]
+
+    def tensors(self, index: int) -> Tensors:
+        rotation, _ = np.linalg.qr(np.random.default_rng([1, index]).normal(size=(RANK, RANK)))
+        rotation = rotation.astype(np.float32)
+        order = list(self.original_rows(index).values())
+
+        def disguise(name: str, tensor: np.ndarray) -> np.ndarray:
+            if "lora_A" in name:
+                return rotation @ tensor
+            return tensor @ rotation.T if "lora_B" in name else tensor[order]
+
+        return {name: disguise(name, tensor) for name, tensor in self.original_tensors.items()}
+
+    def configs(self) -> dict[str, Any]:
+        return {name: read_json(self.original / name) for name in ("adapter_config.json", "config.json")}
+
+
+class Writers(AdapterFamily):
+    """Random adapters on SmolLM2's queries and values, strong enough that each writes its own text."""
+
+    prefix, base, model = "writer", "smollm", SMOLLM
+    SPREAD = 0.08  # the standard deviation of A and B
+
+    def tensors(self, index: int) -> Tensors:
+        config = read_json(checkpoint(self.model) / "config.json")
+        width = config["hidden_size"]
+        value_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
+        generator = np.random.default_rng([2, index])
+        tensors = {}
+        for layer in range(config["num_hidden_layers"]):
+            for module, outputs in (("q_proj", width), ("v_proj", value_width)):
+                for matrix, shape in (("A", (RANK, width)), ("B", (outputs, RANK))):
+                    name = f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{matrix}.weight"
+                    tensors[name] = self.SPREAD * generator.standard_normal(shape, np.float32)
+        return tensors
+
+    def configs(self) -> dict[str, Any]:
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self.model,
+            "r": RANK,
+            "lora_alpha": 2 * RANK,
+            "target_modules": ["q_proj", "v_proj"],
+        }
+        return {"adapter_config.json": config}

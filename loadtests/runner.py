@@ -1,0 +1,91 @@
+"""Runs the chosen scenarios, one system at a time, so that no system shares the machine with another."""
+
+import traceback
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from loadtests import hardware, peft_models, report
+from loadtests.adapters import BERT, SMOLLM
+from loadtests.bench import Bench, say
+from loadtests.options import Options
+from loadtests.results import LORAMUX, Results
+from loadtests.scenarios import SCENARIOS
+from loadtests.scenarios.base import Scenario
+from loadtests.systems import llama_cpp, loramux, ray_serve
+from loadtests.systems.base import System
+from loadtests.systems.peft import Peft
+from loadtests.tiny_bert import tiny_classifiers
+
+
+def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
+    """`base` is "bert", "smollm" or "tiny", with a quantization after a hyphen if it must have that one."""
+    name, _, quantization = base.partition("-")
+    model = {"bert": BERT, "smollm": SMOLLM}.get(name) or tiny_classifiers(bench.materials.store).model
+    settings: dict[str, Any] = {"model": model} | ({"quantization": quantization} if quantization else {})
+    if (server, base) == ("small-cache", "bert"):
+        room = bench.options.many_adapters // 10
+        settings["adapter_cache_bytes"] = room * bench.materials.classifiers.tensor_bytes
+    return settings
+
+
+@asynccontextmanager
+async def start_peft(name: str) -> AsyncIterator[System]:
+    tuned = name == "peft-tuned"
+    yield Peft(name, peft_models.fastest_dtype() if tuned else torch.float32, sort_by_length=tuned)
+    peft_models.load_base.cache_clear()
+
+
+def start_peer(bench: Bench, name: str) -> AbstractAsyncContextManager[System]:
+    if name == "ray-serve":
+        return ray_serve.start(bench.options, bench.materials.classifiers)
+    if name == "llama.cpp":
+        return llama_cpp.start(bench.options, bench.materials.writers)
+    return start_peft(name)
+
+
+@contextmanager
+def step(bench: Bench, name: str) -> Iterator[None]:
+    """A step that fails is recorded, and the run goes on. The report is rewritten after each."""
+    say(name)
+    started = perf_counter()
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        bench.results.failures.append(f"{name}: {type(error).__name__}: {error}")
+    bench.results.step_seconds[name] = round(perf_counter() - started, 1)
+    report.write(bench.options, bench.results)
+
+
+async def run_on(
+    bench: Bench, name: str, starting: AbstractAsyncContextManager[System], scenarios: list[Scenario]
+) -> None:
+    with step(bench, name):
+        async with starting as system:
+            for scenario in scenarios:
+                with step(bench, f"{name}: {scenario.name}"):
+                    await scenario.measure(bench, system)
+                    if system.name == LORAMUX:
+                        bench.results.finished.append(scenario.name)
+
+
+async def run(options: Options) -> Results:
+    bench = Bench(options, Results(hardware.describe()))
+    chosen = [scenario for name, scenario in SCENARIOS.items() if name in options.scenarios]
+    if "matmul-peak" in options.scenarios:
+        bench.results.figures["matmul-peak"] = hardware.matmul_peaks()
+    for peer in options.peers:
+        if scenarios := [scenario for scenario in chosen if peer in scenario.peers]:
+            await run_on(bench, peer, start_peer(bench, peer), scenarios)
+    for server in dict.fromkeys(scenario.server for scenario in chosen if not options.peers_only):
+        scenarios = [scenario for scenario in chosen if scenario.server == server]
+        bases = {
+            base: base_settings(bench, server, base) for scenario in scenarios for base in scenario.bases
+        }
+        starting = loramux.start(options, server, bases, idle=server == "idle")
+        await run_on(bench, f"loramux ({server})", starting, scenarios)
+    return bench.results

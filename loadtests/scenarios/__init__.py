@@ -1,0 +1,37 @@
+"""Every scenario, in the order that they run and are reported."""
+
+from loadtests.scenarios import (
+    accuracy,
+    classification,
+    fairness,
+    generation,
+    many_adapters,
+    memory,
+    transport,
+)
+
+SCENARIOS = {
+    scenario.name: scenario
+    for scenario in (
+        memory.RESIDENT_ADAPTERS,  # first on its server, while no adapter is resident
+        classification.THROUGHPUT,
+        many_adapters.RESIDENT,
+        many_adapters.ZIPF,
+        classification.LATENCY,
+        classification.LONG,
+        classification.OFFERED_LOAD,
+        classification.PEAK_SHARE,
+        generation.STREAMS,
+        generation.ONE_STREAM,
+        generation.LONG_PROMPTS,
+        generation.SECOND_TURN,
+        transport.TRANSPORT,
+        memory.WEIGHTS,
+        memory.SOAK,
+        memory.GROWTH,
+        fairness.FLOOD,
+        fairness.SHARES,
+        fairness.OVERLOADED,
+        accuracy.ACCURACY,
+    )
+}

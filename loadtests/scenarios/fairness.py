@@ -1,0 +1,137 @@
+"""Tenants in competition: a flood against a quiet tenant, weights of 3 and 1, and five times capacity."""
+
+import asyncio
+from dataclasses import replace
+
+from loadtests import arrivals
+from loadtests.bench import Bench
+from loadtests.results import Results, Row, Target, compare
+from loadtests.scenarios.base import Scenario
+from loadtests.scenarios.classification import capacity
+from loadtests.stats import Run
+from loadtests.systems.loramux import Tenant
+from loadtests.workloads import Case
+
+SATURATING = Case(
+    adapters=1, in_flight=256
+)  # several steps' worth, so that this tenant always has work waiting
+FLOODS = {
+    "classification": replace(SATURATING, in_flight=512),
+    "generation": Case(task="generate", adapters=1, in_flight=128, new_tokens=16),  # twice what runs at once
+}
+SETTLE_SECONDS = 1.0  # for queues to fill, before anything is counted
+OVERLOAD = 5
+
+
+def window(bench: Bench) -> tuple[float, float]:
+    """When answers count, in seconds after the load starts. They come a step at a time, so it is long."""
+    return SETTLE_SECONDS, SETTLE_SECONDS + bench.options.seconds * bench.options.repeats
+
+
+async def measure_flood(bench: Bench, tenant: Tenant) -> None:
+    quiet_tenant, seconds = tenant.server.tenant("quiet"), bench.options.seconds
+    for task, case in FLOODS.items():
+        flood = await bench.ready(tenant, case)
+        quiet = await bench.ready(quiet_tenant, replace(case, in_flight=1))
+        bench.record(f"flood/{task}/idle", tenant, [await quiet.run(seconds / 2)], quiet.case)
+        flooding = asyncio.create_task(
+            arrivals.closed_loop(flood.send, case.in_flight, SETTLE_SECONDS + seconds)
+        )
+        await asyncio.sleep(SETTLE_SECONDS)
+        quiet_run, flood_run = await quiet.run(seconds), await flooding
+        quiet.judge()
+        flood.judge()
+        bench.record(f"flood/{task}/quiet", tenant, [quiet_run], quiet.case)
+        bench.record(f"flood/{task}/flooder", tenant, [flood_run], case)
+
+
+def flood_rows(results: Results) -> list[Row]:
+    return [
+        compare(
+            f"A quiet tenant's median {task}, while another keeps {case.in_flight} in flight",
+            "no errors, at most 20× idle",
+            Target("at most", 20),
+            "ms",
+            results.find(f"flood/{task}/quiet"),
+            results.find(f"flood/{task}/idle"),
+        )
+        for task, case in FLOODS.items()
+    ]
+
+
+def tokens_between(run: Run, start: float, end: float) -> int:
+    return sum(sample.prompt_tokens for sample in run.answered_between(start, end))
+
+
+async def measure_weights(bench: Bench, tenant: Tenant) -> None:
+    start, end = window(bench)
+    loads = [
+        await bench.ready(tenant.server.tenant(f"weight-{weight}", weight), SATURATING) for weight in (3, 1)
+    ]
+    runs = await asyncio.gather(*(load.run(end) for load in loads))
+    summaries = [
+        bench.record(f"shares/{n}", tenant, [run], SATURATING) for n, run in zip((3, 1), runs, strict=True)
+    ]
+    bench.results.figures["shares"] = {
+        "tokens": [tokens_between(run, start, end) for run in runs],
+        "errors": sum(summary.errors for summary in summaries),
+    }
+
+
+def weight_rows(results: Results) -> list[Row]:
+    (heavy, light), errors = results.figures["shares"]["tokens"], results.figures["shares"]["errors"]
+    row = Row(
+        "Two saturating tenants of weight 3 and 1",
+        "tokens within 10% of 3:1",
+        f"{heavy:,} against {light:,} tokens",
+        abs(heavy / max(light, 1) / 3 - 1),
+        Target("at most", 0.1),
+        "{:.1%} off",
+        f"{errors} wrong, failed or refused" if errors else "",
+    )
+    return [row]
+
+
+async def measure_overload(bench: Bench, tenant: Tenant) -> None:
+    start, end = window(bench)
+    usual = await capacity(bench, tenant)
+    # With more in flight, batches are fuller and the rate may be higher. The peak is the better of the two.
+    deep = await bench.ready(tenant, Case(in_flight=SATURATING.in_flight))
+    deep_run = await bench.timed(tenant, deep.run(bench.options.seconds))
+    peak = max(usual, bench.record("overload/peak", tenant, [deep_run], deep.case).requests_per_second)
+    flood = await bench.ready(tenant, Case(rate=OVERLOAD * peak))
+    run = await bench.timed(tenant, flood.run(end))
+    summary = bench.record("overload/flood", tenant, [run], flood.case)
+    bench.results.figures["overload"] = {
+        "peak": peak,
+        "completed": len(run.answered_between(start, end)) / (end - start),
+        "refused_share": summary.outcomes.get("refused", 0) / len(run.samples),
+        "faults": summary.faults,
+    }
+
+
+def overload_rows(results: Results) -> list[Row]:
+    figures = results.figures["overload"]
+    row = Row(
+        f"Poisson arrivals at {OVERLOAD}× capacity ({figures['refused_share']:.0%} refused with 429)",
+        "90% of the peak rate completed",
+        f"{figures['completed']:,.1f} against {figures['peak']:,.1f} requests/s",
+        figures["completed"] / figures["peak"],
+        Target("at least", 0.9),
+        "{:.0%}",
+        f"{figures['faults']} wrong or failed" if figures["faults"] else "",
+    )
+    return [row]
+
+
+FLOOD = Scenario(
+    name="flood",
+    about="a quiet tenant's latency while another floods",
+    measure=measure_flood,
+    rows=flood_rows,
+    bases=("bert", "smollm"),
+)
+SHARES = Scenario(name="shares", about="tenants of weight 3 and 1", measure=measure_weights, rows=weight_rows)
+OVERLOADED = Scenario(
+    name="overload", about="five times capacity", measure=measure_overload, rows=overload_rows
+)

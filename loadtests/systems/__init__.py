@@ -1,0 +1,1 @@
+"""What is measured: loramux and its peers, behind one interface."""

@@ -1,0 +1,89 @@
+"""llama.cpp's server on Q8_0 weights, with an adapter named in each request."""
+
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from loadtests.adapters import Writers, checkpoint
+from loadtests.hardware import physical_cores
+from loadtests.http_client import LOOPBACK, HttpClient, encode_post
+from loadtests.options import Options
+from loadtests.processes import ServerProcess, free_ports
+from loadtests.systems.base import Prompt, System, Writer
+
+ADAPTERS = 16
+SLOTS = 16
+SLOT_TOKENS = 768  # holds the longest prompt and its answer
+
+
+def convert(script: Path, source: Path, target: Path, *arguments: object) -> Path:
+    if not target.exists():
+        draft = target.with_suffix(".draft")
+        command = [str(part) for part in (sys.executable, script, source, "--outfile", draft, *arguments)]
+        finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        if finished.returncode:
+            raise RuntimeError(f"{script.name} failed: {finished.stderr[-1000:]}")
+        draft.rename(target)
+    return target
+
+
+def convert_all(options: Options, family: Writers) -> tuple[Path, list[Path]]:
+    """The base and the adapters as GGUF files, by llama.cpp's own scripts."""
+    assert options.llama_source
+    folder, base = options.work_folder("gguf"), checkpoint(family.model)
+    script = options.llama_source / "convert_hf_to_gguf.py"
+    model = convert(script, base, folder / f"{family.base}.gguf", "--outtype", "q8_0")
+    script = options.llama_source / "convert_lora_to_gguf.py"
+    arguments = ("--base", base, "--outtype", "f32")
+    return model, [
+        convert(script, family.folder(index), folder / f"{family.name(index)}.gguf", *arguments)
+        for index in range(ADAPTERS)
+    ]
+
+
+class LlamaCpp(System):
+    name = "llama.cpp"
+
+    def __init__(self, process: ServerProcess, http: HttpClient) -> None:
+        self.process, self.http = process, http
+
+    async def writer(self, family: Writers, adapters: int) -> Writer:
+        if adapters > ADAPTERS:
+            raise ValueError(f"llama.cpp was started with {ADAPTERS} adapters.")
+        return self._write
+
+    async def _write(self, prompt: Prompt) -> list[tuple[float, int]]:
+        body = {
+            "prompt": prompt.text,
+            "lora": [{"id": prompt.adapter, "scale": 1.0}],
+            "n_predict": prompt.new_tokens,
+            "ignore_eos": True,
+            "samplers": ["top_k"],  # greedy, without the default chain's work
+            "top_k": 1,
+            "stream": True,
+        }
+        response = await self.http.send(encode_post("/completion", body, {}))
+        events = [(time, event) for time, event in response.events() if not event["stop"]]
+        return [(time, token) for time, event in events for token in event["tokens"]]
+
+
+@asynccontextmanager
+async def start(options: Options, family: Writers) -> AsyncIterator[LlamaCpp]:
+    model, adapters = convert_all(options, family)
+    [port] = free_ports(1)
+    command = [
+        *(options.llama_server, "--model", model, "--host", LOOPBACK, "--port", port, "--offline"),
+        *("--lora", ",".join(map(str, adapters)), "--lora-init-without-apply"),
+        *("--parallel", SLOTS, "--ctx-size", SLOTS * SLOT_TOKENS, "--threads", physical_cores()),
+        *("--cache-ram", 0),  # no prompt repeats, so saving them would only cost time
+    ]
+    process = ServerProcess(command, options.work_folder("logs") / "llama.cpp.log", dict(os.environ))
+    try:
+        await process.wait_until_ready(port, "/health")
+        with closing(HttpClient(port)) as http:
+            yield LlamaCpp(process, http)
+    finally:
+        process.stop()

@@ -1,0 +1,157 @@
+"""The requests of a case, the same for every system, and the checks on their answers."""
+
+import itertools
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from loadtests import answers, arrivals, references
+from loadtests.adapters import Classifiers
+from loadtests.materials import LONG_TOKENS, Length, Materials, Question
+from loadtests.peft_models import load_tokenizer
+from loadtests.stats import Run, Sample
+from loadtests.systems.base import Classifier, Prompt, Protocol, System, Writer
+
+ENCODED_REQUESTS = 8192  # a classification workload goes round these
+PROMPT_TOKENS = 32
+JUDGED_STREAMS = 4  # of each run; judging one costs a float32 forward pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    task: Literal["classify", "generate"] = "classify"
+    adapters: int = 32
+    popularity: arrivals.Popularity = "uniform"
+    length: Length = "short"
+    new_tokens: int = 64
+    in_flight: int = 64
+    rate: float | None = None  # Poisson arrivals a second, in place of a closed loop
+    protocol: Protocol = "rest"
+
+
+class Workload(ABC):
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.seeds = itertools.count()
+
+    @abstractmethod
+    async def send(self, sample: Sample) -> None: ...
+
+    @abstractmethod
+    async def use_every_adapter(self) -> Run: ...
+
+    @abstractmethod
+    async def closed_loop(self, seconds: float) -> Run: ...
+
+    @abstractmethod
+    def judge(self) -> None:
+        """Makes the checks that cost too much to make while the clock runs."""
+
+    async def run(self, seconds: float) -> Run:
+        if self.case.rate is None:
+            return await self.closed_loop(seconds)
+        times = arrivals.poisson_times(self.case.rate, seconds, next(self.seeds))
+        return await arrivals.open_loop(self.send, times)
+
+
+Request = tuple[int, Question, Callable[[], Awaitable[str]]]  # the adapter, the text, and what sends them
+
+
+class Classification(Workload):
+    def __init__(self, case: Case, classifier: Classifier, family: Classifiers, materials: Materials) -> None:
+        super().__init__(case)
+        self.classifier, self.family = classifier, family
+        self.shortest = min(materials.questions(family, "short"), key=lambda question: question.tokens)
+        adapters = arrivals.choose_adapters(ENCODED_REQUESTS, case.adapters, case.popularity, seed=0)
+        questions = itertools.cycle(materials.questions(family, case.length))
+        self.requests = itertools.cycle([self._encode(adapter, next(questions)) for adapter in adapters])
+
+    async def send(self, sample: Sample) -> None:
+        await self._ask(next(self.requests), sample)
+
+    async def use_every_adapter(self) -> Run:
+        # Least popular first, so that a cache ends up holding the popular ones.
+        requests = [self._encode(adapter, self.shortest) for adapter in range(self.case.adapters)]
+        return await arrivals.closed_loop(
+            lambda sample: self._ask(requests.pop(), sample), 32, seconds=300, requests=len(requests)
+        )
+
+    async def closed_loop(self, seconds: float) -> Run:
+        return await arrivals.closed_loop(self.send, self.case.in_flight, seconds)
+
+    def judge(self) -> None:
+        """Every label was checked as it came."""
+
+    def _encode(self, adapter: int, question: Question) -> Request:
+        return adapter, question, self.classifier(adapter, question.text)
+
+    async def _ask(self, request: Request, sample: Sample) -> None:
+        adapter, question, call = request
+        sample.prompt_tokens = question.tokens
+        label = await call()
+        if self.family.original_rows(adapter).get(label) not in question.plausible_rows:
+            sample.outcome = "wrong"
+            sample.error = f"{self.family.name(adapter)} gave {label} for {question.text[:80]!r}."
+
+
+class Generation(Workload):
+    def __init__(self, case: Case, writer: Writer, materials: Materials) -> None:
+        super().__init__(case)
+        self.writer, self.materials = writer, materials
+        self.tokenizer = load_tokenizer(materials.writers.model)
+        # Each case has prompts of its own, so that no prefix cache is helped by an earlier one.
+        self.generator = np.random.default_rng(zlib.crc32(repr(replace(case, rate=None)).encode()))
+        self.adapters = itertools.cycle(range(case.adapters))
+        self.unjudged: list[tuple[Sample, Prompt, list[int]]] = []
+
+    async def send(self, sample: Sample) -> None:
+        sizes = {"short": PROMPT_TOKENS, "tenfold": 10 * PROMPT_TOKENS}
+        size = sizes.get(self.case.length) or int(self.generator.integers(*LONG_TOKENS))
+        await self._write(sample, size, self.case.new_tokens)
+
+    async def use_every_adapter(self) -> Run:
+        count = self.case.adapters
+        run = await arrivals.closed_loop(lambda sample: self._write(sample, 8, 4), count, 300, requests=count)
+        self.unjudged.clear()  # too short for a mean to say anything
+        return run
+
+    async def closed_loop(self, seconds: float) -> Run:
+        return await arrivals.waves(self.send, self.case.in_flight, seconds)
+
+    def judge(self) -> None:
+        for index in np.random.default_rng(next(self.seeds)).permutation(len(self.unjudged))[:JUDGED_STREAMS]:
+            sample, prompt, tokens = self.unjudged[index]
+            adapter = self.materials.writers.folder(prompt.adapter)
+            regret = answers.mean_regret(
+                references.continuation_logits(adapter, prompt.tokens, tokens), tokens
+            )
+            if regret > answers.MOST_MEAN_REGRET:
+                sample.outcome = "wrong"
+                sample.error = f"{adapter.name} strayed {regret:.2f} nats a token from the reference."
+        self.unjudged.clear()
+
+    async def _write(self, sample: Sample, prompt_tokens: int, new_tokens: int) -> None:
+        text = self.materials.passage(prompt_tokens, self.generator)
+        prompt = Prompt(next(self.adapters), text, self.tokenizer(text).input_ids, new_tokens)
+        sample.prompt_tokens = len(prompt.tokens)
+        stream = await self.writer(prompt)
+        sample.token_times = [time for time, _ in stream]
+        if len(stream) == new_tokens:
+            self.unjudged.append((sample, prompt, [token for _, token in stream]))
+        else:
+            sample.outcome, sample.error = "wrong", f"{len(stream)} tokens came, not {new_tokens}."
+
+
+async def prepare(
+    system: System, case: Case, materials: Materials, family: Classifiers | None = None
+) -> Workload:
+    if case.task == "generate":
+        return Generation(case, await system.writer(materials.writers, case.adapters), materials)
+    family = family or materials.classifiers
+    return Classification(
+        case, await system.classifier(family, case.adapters, case.protocol), family, materials
+    )

@@ -1,0 +1,69 @@
+"""A system that is fast and wrong must not meet a target."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from loadtests import arrivals
+from loadtests.adapters import BERT, EXAMPLES, Classifiers
+from loadtests.materials import Question
+from loadtests.results import Target, compare
+from loadtests.stats import Run, Sample, Summary, summarize
+from loadtests.systems.peft import Batcher
+from loadtests.workloads import Case, Classification
+
+
+def summary_of(right: int, wrong: int = 0) -> Summary:
+    return summarize([Run(0, [Sample(0, 1)] * right + [Sample(0, 1, "wrong")] * wrong)])
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "verdict"),
+    [
+        (summary_of(30), summary_of(10), "met"),
+        (summary_of(29), summary_of(10), "missed"),
+        (summary_of(30), None, "not measured"),
+        (summary_of(90, wrong=1), summary_of(10), "void: 1 wrong, failed or refused"),
+        (summary_of(90), summary_of(10, wrong=2), "void: 2 wrong, failed or refused"),
+    ],
+)
+def test_verdicts(ours: Summary, peer: Summary | None, verdict: str) -> None:
+    assert compare("work", "3×", Target("at least", 3), "requests/s", ours, peer).verdict == verdict
+
+
+@pytest.mark.parametrize(("misrouted_by", "least_wrong", "most_wrong"), [(0, 0, 0), (1, 180, 200)])
+def test_another_adapters_label_is_wrong(
+    tmp_path: Path, misrouted_by: int, least_wrong: int, most_wrong: int
+) -> None:
+    family = Classifiers(tmp_path, "intent", "bert", BERT, EXAMPLES / "banking77")
+    materials: Any = SimpleNamespace(
+        questions=lambda *_: [Question(str(n), 3, frozenset({n})) for n in range(77)]
+    )
+
+    async def answer(adapter: int, text: str) -> str:
+        return next(label for label, row in family.original_rows(adapter).items() if row == int(text))
+
+    workload = Classification(
+        Case(), lambda adapter, text: partial(answer, adapter + misrouted_by, text), family, materials
+    )
+    run = asyncio.run(arrivals.closed_loop(workload.send, 4, seconds=60, requests=200))
+    assert least_wrong <= summarize([run]).outcomes.get("wrong", 0) <= most_wrong
+
+
+def test_peft_is_given_full_batches() -> None:
+    sizes = []
+
+    def answer(batch: list[int]) -> list[int]:
+        sizes.append(len(batch))
+        return batch
+
+    async def main() -> None:
+        batcher = Batcher(answer, length=None)
+        await arrivals.closed_loop(lambda _: batcher.submit(0), in_flight=64, seconds=60, requests=320)
+
+    asyncio.run(main())
+    assert sizes == [32] * 10
