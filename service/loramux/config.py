@@ -2,6 +2,7 @@
 
 import dataclasses
 import ipaddress
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,6 +25,9 @@ from loramux.errors import StartupError
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 DEFAULT_BASES = {"bert": "google-bert/bert-base-uncased", "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+LISTENER_VARIABLES = {
+    f"LORAMUX_{name.upper()}": name for name in ("host", "http_port", "grpc_port", "metrics_port")
+}
 
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -63,6 +67,7 @@ class BaseConfig(_Section):
     resources: dict[str, PositiveFloat] = {}
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    kernels: Literal["auto", "avx512", "avx2", "torch"] | None = None
     threads: PositiveInt | None = None
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_batch_tokens: PositiveInt | None = None
@@ -196,6 +201,15 @@ def load_config(file: dict[str, Any] | Path | None = None, flags: dict[str, Any]
             values = _merge(values, {"bases": _merge(chosen, layer.get("bases") or {})})
     try:
         return Config.model_validate(values)
+    except ValidationError as error:
+        raise StartupError(_describe(error)) from None
+
+
+def with_node_listeners(config: Config) -> Config:
+    """Let the node that a gateway lands on choose its own host and ports, through its own variables."""
+    own = {name: os.environ[each] for each, name in LISTENER_VARIABLES.items() if each in os.environ}
+    try:
+        return Config.model_validate(dict(config) | own)
     except ValidationError as error:
         raise StartupError(_describe(error)) from None
 

@@ -1,66 +1,137 @@
-"""A tenant's adapters and their releases. Every method needs the `manage` scope, except as it says."""
+"""A tenant's adapters and their releases. Every method needs the `manage` scope."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import BinaryIO, TypeVar
 
-from loramux.gateway.types import Caller, Page, Uploaded
+from loramux.errors import AlreadyExists, InvalidInput, NotFound
+from loramux.gateway.directory import Directory
+from loramux.gateway.names import check_name, is_name, quoted
+from loramux.gateway.paging import page_by_name, page_history
+from loramux.gateway.pool import EnginePool
+from loramux.gateway.types import Caller, Page
+from loramux.gateway.uploading import Upload, Uploader
 from loramux.store.records import Adapter, Change, Version
+from loramux.store.releases import Release
+from loramux.store.vault import Vault
 
+T = TypeVar("T")
 
-class Upload:
-    """An upload under way. Write what the caller sends into `folder`, then call `commit` once."""
-
-    folder: Path
-
-    async def commit(self, task: str | None = None, labels: list[str] | None = None) -> Uploaded:
-        """Check the files in full and store them durably."""
-        raise NotImplementedError
+_CHUNK_BYTES = 1 << 20
 
 
 class Adapters:
+    """`if_match`, wherever it appears, is the `Adapter.revision` that the caller last saw."""
+
+    def __init__(
+        self, directory: Directory, vault: Vault, pools: Mapping[str, EnginePool], uploader: Uploader
+    ) -> None:
+        self._directory = directory
+        self._vault = vault
+        self._pools = pools
+        self._uploader = uploader
+
     @contextlib.asynccontextmanager
     async def upload(
         self, caller: Caller, name: str, base: str, activate: bool | None = None
     ) -> AsyncIterator[Upload]:
         """Begin an upload. Entering refuses a bad name, base or scope before any byte is read."""
-        yield Upload()
+        tenant = caller.tenant_for("manage")
+        check_name("An adapter's name", name)
+        if base not in self._pools:
+            raise NotFound(f"There is no base {quoted(base)}. The bases are {', '.join(self._pools)}.")
+        if name in self._pools and self._directory.adapter(tenant.id, name) is None:
+            raise AlreadyExists(f"`{name}` is the name of a base. Give the adapter another.")
+        if self._directory.state != "ok":
+            await self._directory.refresh()
+        self._pools[base].check(None)
+        with self._uploader.workspace(tenant.id) as work:
+            (work / "sent").mkdir()
+            yield Upload(
+                work / "sent", self._uploader, caller.actor, tenant.id, name, self._pools[base], activate
+            )
 
     async def list(
         self, caller: Caller, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Adapter]:
-        raise NotImplementedError
+        tenant = caller.tenant_for("manage")
+        await self._directory.catch_up()
+        own = self._directory.adapters.get(tenant.id, {})
+        return page_by_name(own.values(), lambda adapter: adapter.name, page_size, page_token)
 
     async def get(self, caller: Caller, name: str) -> Adapter:
-        raise NotImplementedError
+        tenant = caller.tenant_for("manage")
+        await self._directory.catch_up()
+        adapter = self._directory.adapter(tenant.id, name)
+        if adapter is None:
+            raise _no_adapter(name)
+        return adapter
 
     @contextlib.asynccontextmanager
     async def archive(
         self, caller: Caller, name: str, version: int
     ) -> AsyncIterator[tuple[Version, AsyncIterator[bytes]]]:
         """The version, and its zip (`size_bytes` long) in chunks. Entering checks the digest."""
-        raise NotImplementedError
-        yield
+        tenant = caller.tenant_for("manage")
+        found = (await self.get(caller, name)).versions.get(version)
+        if found is None:
+            raise NotFound(f"`{name}` has no version {version}.")
+        with self._uploader.workspace(tenant.id) as work:
+            await asyncio.to_thread(self._vault.download, tenant.id, found.digest, work / "archive")
+            with (work / "archive").open("rb") as file:
+                yield found, _chunks(file)
 
     async def set_traffic(
         self, caller: Caller, name: str, weights: dict[int, int], if_match: int | None = None
     ) -> Adapter:
-        """`weights` are whole percentages by version; `if_match` is the `Adapter.revision` last seen."""
-        raise NotImplementedError
+        """`weights` are whole percentages by version."""
+        caller.require("manage")
+        if any(weight != int(weight) or weight < 0 for weight in weights.values()):
+            raise InvalidInput("Traffic weights must be whole percentages, from 0 to 100.")
+        if sum(weights.values()) != 100:
+            raise InvalidInput(f"Traffic weights must sum to 100, and these sum to {sum(weights.values())}.")
+        return await self._change(caller, name, if_match, lambda release: release.set_traffic(weights))
 
     async def rollback(self, caller: Caller, name: str, if_match: int | None = None) -> Adapter:
-        raise NotImplementedError
+        """Restore the traffic rule before the current one. Each further call goes one rule further back."""
+        return await self._change(caller, name, if_match, Release.rollback)
 
     async def delete(self, caller: Caller, name: str, if_match: int | None = None) -> None:
-        raise NotImplementedError
+        await self._change(caller, name, if_match, Release.delete)
 
     async def delete_version(
         self, caller: Caller, name: str, version: int, if_match: int | None = None
     ) -> None:
-        raise NotImplementedError
+        await self._change(caller, name, if_match, lambda release: release.delete_version(version))
 
     async def history(
         self, caller: Caller, name: str, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Change]:
         """Who changed this adapter, newest first. It outlives the adapter."""
-        raise NotImplementedError
+        tenant = caller.tenant_for("manage")
+        if not is_name(name):
+            raise _no_adapter(name)
+        page = await page_history(self._directory, tenant.id, name, page_size, page_token)
+        if not page.items and not page_token:
+            raise _no_adapter(name)
+        return page
+
+    async def _change(
+        self, caller: Caller, name: str, if_match: int | None, change: Callable[[Release], T]
+    ) -> T:
+        tenant = caller.tenant_for("manage")
+        if not is_name(name):
+            raise _no_adapter(name)
+        return await self._directory.write(
+            caller.actor, lambda edit: change(Release(edit, tenant.id, name, if_match))
+        )
+
+
+def _no_adapter(name: str) -> NotFound:
+    return NotFound(f"There is no adapter {quoted(name)}.")
+
+
+async def _chunks(file: BinaryIO) -> AsyncIterator[bytes]:
+    while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+        yield chunk

@@ -2,23 +2,30 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+import secrets
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from loramux.config import Config, RequestLimits
-from loramux.errors import Unavailable
+from loramux.errors import AlreadyExists
 from loramux.gateway.adapters import Adapters
 from loramux.gateway.callers import Authenticator
 from loramux.gateway.directory import Directory
-from loramux.gateway.inference import Inference, Stream
+from loramux.gateway.examples import give_examples
+from loramux.gateway.inference import Call, Inference, Stream
 from loramux.gateway.janitor import Janitor
 from loramux.gateway.metrics import Metrics
-from loramux.gateway.pool import EnginePool, Fleet
+from loramux.gateway.pool import EnginePool
 from loramux.gateway.routing import Router
 from loramux.gateway.tenants import Tenants
 from loramux.gateway.types import Answer, Caller, InferenceRequest, Model, Readiness
-from loramux.store.blobs import Blobs
+from loramux.gateway.uploading import Uploader
+from loramux.gateway.wire import Fleet, Greeting, Peer
+from loramux.jobs import EngineStats
+from loramux.store import tenants
 from loramux.store.catalog import Catalog
+from loramux.store.records import DEFAULT_TENANT, Limits
+from loramux.store.vault import Vault
 
 
 class Gateway:
@@ -27,19 +34,23 @@ class Gateway:
     Adapters and releases are under `adapters`; tenants and keys are under `tenants`.
     """
 
-    def __init__(self, config: Config, catalog: Catalog, blobs: Blobs, fleets: Mapping[str, Fleet]) -> None:
+    def __init__(self, config: Config, catalog: Catalog, vault: Vault, fleets: Mapping[str, Fleet]) -> None:
         self.config = config
         self.limits: RequestLimits = config.limits
         self.draining = False
+        self._id = secrets.token_hex(8)
         self._directory = Directory(catalog, config.store.max_stale_seconds)
         self._pools = {name: EnginePool(name, fleet, self._observe) for name, fleet in fleets.items()}
         self.metrics = Metrics(self._directory, self._pools)
         self._authenticator = Authenticator(config.admin_key, self._directory)
         self._router = Router(self._directory, self._pools, datetime.now(UTC))
         self._inference = Inference(config, self._directory, self._router, self.metrics)
-        self._janitor = Janitor(self._directory, blobs, self._pools, self._inference, self.metrics)
-        self.adapters = Adapters(config, self._directory, blobs, self._pools)
+        self._janitor = Janitor(self._id, self._directory, vault, self._pools, self._inference)
+        uploader = Uploader(config, self._directory, vault, self._janitor)
+        self.adapters = Adapters(self._directory, vault, self._pools, uploader)
         self.tenants = Tenants(self._directory)
+        self._loops: list[asyncio.Task[None]] = []
+        self._examples: asyncio.Task[None] | None = None
 
     async def authenticate(self, authorization: str | None) -> Caller:
         """Say who sent this `Authorization` value ("Bearer KEY"). Asks no database."""
@@ -47,7 +58,7 @@ class Gateway:
 
     async def infer(self, caller: Caller, request: InferenceRequest) -> Answer:
         """Run a request to its end. It is counted and logged here, however it ends."""
-        return await self._inference.run(caller, request)
+        return await Call(self._inference, caller, request).run()
 
     def stream(self, caller: Caller, request: InferenceRequest) -> Stream:
         """Run a generation, giving tokens as they come. It is counted and logged here, however it ends.
@@ -60,7 +71,7 @@ class Gateway:
 
         Leaving the block stops the generation.
         """
-        return self._inference.stream(caller, request)
+        return Stream(self._inference, caller, request)
 
     def count_refusal(
         self,
@@ -76,8 +87,8 @@ class Gateway:
 
         `model` may be anything that the caller wrote; `task` is one of the protocol's own names, or "".
         """
-        self._inference.count_refusal(
-            caller, InferenceRequest(model, task, [], None, protocol, request_id), error
+        Call(self._inference, caller, InferenceRequest(model, task, [], None, protocol, request_id)).refuse(
+            error
         )
 
     async def list_models(self, caller: Caller) -> list[Model]:
@@ -93,4 +104,52 @@ class Gateway:
         bases = {name: pool.state for name, pool in self._pools.items()}
         store = self._directory.state
         serving = "ready" in bases.values() and "loading" not in bases.values() and store != "unavailable"
-        return Readiness(serving and not self.draining, bases, store, self.draining)
+        furnished = self._examples is None or self._examples.done()
+        return Readiness(serving and furnished and not self.draining, bases, store, self.draining)
+
+    # The rest is for the process that holds the gateway, and for engine replicas.
+
+    async def start(self, peer: Peer) -> None:
+        """Read the catalog and begin to look for engines. `peer` is how they reach `greet` and `deliver`."""
+        await self._janitor.renew_lease()
+        await self._directory.refresh()
+        examples_due = self.config.examples and not await self._directory.read(Catalog.examples_given)
+        if (
+            self.config.admin_key is None or examples_due
+        ) and DEFAULT_TENANT not in self._directory.tenants_by_name:
+            tenant = tenants.new_tenant(DEFAULT_TENANT, Limits())
+            with contextlib.suppress(AlreadyExists):  # Another gateway was first.
+                await self._directory.write("server", lambda edit: tenants.create(edit, tenant))
+            await self._directory.refresh()
+        searches = [pool.maintain(self._id, peer) for pool in self._pools.values()]
+        self._loops = [
+            asyncio.create_task(loop) for loop in (self._directory.follow(), self._janitor.run(), *searches)
+        ]
+        if examples_due:
+            self._examples = asyncio.create_task(give_examples(self._directory, self._pools, self.adapters))
+
+    def base_tasks(self) -> dict[str, tuple[str, ...]]:
+        return {name: pool.info.tasks for name, pool in self._pools.items() if pool.info}
+
+    def check_health(self) -> None:
+        for loop in self._loops:
+            if loop.done():
+                raise RuntimeError("One of the gateway's loops has ended.") from loop.exception()
+
+    async def close(self) -> None:
+        """Fail whatever is still running, and let go of engines and the catalog."""
+        self.draining = True
+        for task in filter(None, [*self._loops, self._examples]):
+            task.cancel()
+        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+        await self._janitor.close()
+        self._directory.close()
+
+    def greet(self, greeting: Greeting) -> bool:
+        return self._pools[greeting.base].greet(greeting)
+
+    def deliver(self, base: str, session: str, events: bytes) -> bool:
+        return self._pools[base].deliver(session, events)
+
+    def _observe(self, base: str, stats: EngineStats) -> None:
+        self.metrics.observe(base, stats)

@@ -1,0 +1,105 @@
+"""Erases what was deleted, from engines and from the blob store, once no admitted request can need it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from loramux.errors import Unavailable
+from loramux.gateway.directory import Directory
+from loramux.gateway.inference import Inference
+from loramux.gateway.pool import EnginePool
+from loramux.store import collection
+from loramux.store.records import Tenant, Version
+from loramux.store.vault import Vault
+
+log = logging.getLogger(__name__)
+
+SWEEP_SECONDS = 1.0
+
+
+class Janitor:
+    def __init__(
+        self,
+        gateway_id: str,
+        directory: Directory,
+        vault: Vault,
+        pools: Mapping[str, EnginePool],
+        inference: Inference,
+    ) -> None:
+        self._gateway_id = gateway_id
+        self._directory = directory
+        self._vault = vault
+        self._pools = pools
+        self._inference = inference
+        self._removed: deque[tuple[int, str, str | None]] = deque()  # revision, tenant id, digest or all
+        self._leased = (-1, 0.0)  # the revision last promised, and when to say so again
+        self._work_waiting = True
+        directory.removal_listeners.append(self._note)
+
+    def nudge(self) -> None:
+        """There is garbage that no change of revision announces."""
+        self._work_waiting = True
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            with contextlib.suppress(Unavailable):  # It stays on record for a later sweep.
+                await self.sweep()
+
+    async def renew_lease(self) -> bool:
+        """Tell other gateways' janitors what this one's requests need. Says whether that was due."""
+        oldest, (promised, due) = self._inference.oldest_revision, self._leased
+        if oldest == promised and time.monotonic() < due:
+            return False
+        await self._directory.read(
+            lambda catalog: collection.renew_lease(catalog.database, self._gateway_id, oldest, time.time())
+        )
+        self._leased = (oldest, time.monotonic() + collection.LEASE_SECONDS / 3)
+        return True
+
+    async def sweep(self) -> None:
+        self._clear_engines()
+        if self._directory.state != "ok":
+            return
+        self._work_waiting |= await self.renew_lease()
+        if not self._work_waiting:
+            return
+        self._work_waiting = False
+        try:
+            garbage, more = await self._directory.read(
+                lambda catalog: collection.find_garbage(catalog.database, time.time())
+            )
+            self._work_waiting |= more
+            if garbage:
+                await asyncio.to_thread(lambda: [self._vault.erase(blob) for blob in garbage])
+                await self._directory.read(lambda catalog: collection.forget(catalog.database, garbage))
+                log.info("blobs_erased", extra={"count": len(garbage)})
+        except Unavailable:
+            self._work_waiting = True
+            raise
+
+    async def close(self) -> None:
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(2):
+                await self._directory.read(
+                    lambda catalog: collection.release_lease(catalog.database, self._gateway_id)
+                )
+
+    def _note(self, tenant: Tenant, version: Version | None) -> None:
+        self._removed.append((self._directory.revision, tenant.id, version.digest if version else None))
+
+    def _clear_engines(self) -> None:
+        # Every gateway does this after its own last request, so the last of them has the final word.
+        oldest = self._inference.oldest_revision
+        named: dict[str, set[str]] = {}  # by tenant, the digests that other versions still have
+        while self._removed and self._removed[0][0] <= oldest:
+            _, tenant_id, digest = self._removed.popleft()
+            if tenant_id not in named:
+                adapters = self._directory.adapters.get(tenant_id, {}).values()
+                named[tenant_id] = {each.digest for adapter in adapters for each in adapter.versions.values()}
+            if digest not in named[tenant_id]:
+                for pool in self._pools.values():
+                    pool.forget(tenant_id, digest)

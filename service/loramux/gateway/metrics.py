@@ -1,0 +1,157 @@
+"""Prometheus metrics. Labels hold registered names only, and go when the name does."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from loramux.gateway.directory import Directory
+from loramux.gateway.pool import EnginePool
+from loramux.jobs import Done, EngineStats
+from loramux.store.records import Tenant, Version
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 30, 60, 300)
+_FEW_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)  # there is a set of these for each version
+_SIZES = tuple(2**power for power in range(11))
+
+_ENGINE_HISTOGRAMS = {
+    "batch_requests": ("Requests in a step.", _SIZES),
+    "batch_tokens": ("Tokens in a step.", tuple(2**power for power in range(16))),
+    "batch_adapters": ("Distinct adapters in a step.", (0, *_SIZES)),
+    "step_duration_seconds": ("Time that a step takes.", _SECONDS),
+    "adapter_load_seconds": ("Time to bring an adapter into memory.", _SECONDS),
+    "time_to_first_token_seconds": ("From reaching an engine to the first token.", _SECONDS),
+    "inter_token_latency_seconds": ("Between two tokens of a sequence.", _SECONDS),
+}
+_ENGINE_GAUGES = {
+    "requests_waiting": "Requests queued in engines.",
+    "requests_running": "Requests that engines have started.",
+    "adapters_resident": "Adapters in engines' memory.",
+    "adapter_bytes": "Memory that those adapters take.",
+}
+
+
+@dataclass(slots=True)
+class Sample:
+    """How one request went."""
+
+    tenant: Tenant | None
+    base: str
+    version: Version | None
+    task: str
+    protocol: str
+    status: str
+    seconds: float
+    admitted: bool
+    done: Done | None
+    streamed: int  # tokens, which count even if the request did not finish
+
+
+class Metrics:
+    def __init__(self, directory: Directory, pools: Mapping[str, EnginePool]) -> None:
+        prometheus.disable_created_metrics()
+        self.registry = prometheus.CollectorRegistry()
+        self._directory = directory
+        common: dict[str, Any] = {"namespace": "loramux", "registry": self.registry}
+
+        def counter(name: str, help: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, help, labels, **common)
+
+        def histogram(name: str, help: str, buckets: tuple[float, ...], *labels: str) -> prometheus.Histogram:
+            return prometheus.Histogram(name, help, labels, buckets=buckets, **common)
+
+        by_version = ("tenant", "adapter", "version")
+        self._requests = counter(
+            "requests", "Inference requests.", "tenant", "base", "task", "protocol", "status"
+        )
+        self._prompt_tokens = counter("prompt_tokens", "Tokens read.", "tenant", "base")
+        self._generation_tokens = counter("generation_tokens", "Tokens generated.", "tenant", "base")
+        self._duration = histogram("request_duration_seconds", "From admission to the end.", _SECONDS, "base")
+        self._queue = histogram("queue_duration_seconds", "Wait in an engine's queue.", _SECONDS, "base")
+        self._version_requests = counter("adapter_requests", "Requests by version.", *by_version, "status")
+        self._version_duration = histogram(
+            "adapter_request_duration_seconds", "Successful requests by version.", _FEW_SECONDS, *by_version
+        )
+        self._engine = {name: histogram(name, *rest, "base") for name, rest in _ENGINE_HISTOGRAMS.items()}
+        for base in pools:
+            for by_base in (self._duration, self._queue, *self._engine.values()):
+                by_base.labels(base)
+        self.registry.register(_Gauges(directory, pools))
+        prometheus.ProcessCollector(registry=self.registry)
+        directory.removal_listeners.append(self._drop)
+
+    def record(self, sample: Sample) -> None:
+        # A request that outlived its tenant or its version must not bring their series back.
+        tenant = sample.tenant if sample.tenant and sample.tenant.id in self._directory.tenants else None
+        name, base, done = tenant.name if tenant else "", sample.base, sample.done
+        self._requests.labels(name, base, sample.task, sample.protocol, sample.status).inc()
+        if sample.admitted and sample.status != "overloaded":
+            self._duration.labels(base).observe(sample.seconds)
+        if done is not None:
+            self._queue.labels(base).observe(done.queue_seconds)
+            self._prompt_tokens.labels(name, base).inc(done.prompt_tokens)
+        if generated := done.generated_tokens if done else sample.streamed:
+            self._generation_tokens.labels(name, base).inc(generated)
+
+        if tenant is None or sample.version is None:
+            return
+        adapter = self._directory.adapter(tenant.id, sample.version.name)
+        if adapter is not None and sample.version.version in adapter.versions:
+            labels = (name, adapter.name, sample.version.version)
+            self._version_requests.labels(*labels, sample.status).inc()
+            if done is not None:
+                self._version_duration.labels(*labels).observe(sample.seconds)
+
+    def observe(self, base: str, stats: EngineStats) -> None:
+        for name, values in stats.observations.items():
+            if name in self._engine:
+                histogram = self._engine[name].labels(base)
+                for value in values:
+                    histogram.observe(value)
+
+    def render(self) -> bytes:
+        """The text for a scrape. May be called on any thread."""
+        return prometheus.generate_latest(self.registry)
+
+    def _drop(self, tenant: Tenant, version: Version | None) -> None:
+        labels = {"tenant": tenant.name}
+        families: list[Any] = [self._version_requests, self._version_duration]
+        if version is None:
+            families += [self._requests, self._prompt_tokens, self._generation_tokens]
+        else:
+            labels |= {"adapter": version.name, "version": str(version.version)}
+        for family in families:
+            family.remove_by_labels(labels)
+
+
+class _Gauges(Collector):
+    def __init__(self, directory: Directory, pools: Mapping[str, EnginePool]) -> None:
+        self._directory = directory
+        self._pools = pools
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        reports = {base: list(pool.stats.values()) for base, pool in self._pools.items()}
+        for name, help in _ENGINE_GAUGES.items():
+            sums = {base: sum(getattr(stats, name) for stats in own) for base, own in reports.items()}
+            yield _by_base(name, help, sums)
+        usage = {
+            base: max(stats.kv_cache_usage_ratio for stats in own) for base, own in reports.items() if own
+        }
+        yield _by_base("kv_cache_usage_ratio", "Share of the KV pool in use, on the fullest replica.", usage)
+        yield _by_base(
+            "engine_replicas", "Replicas running.", {base: len(own) for base, own in reports.items()}
+        )
+        ready = {base: pool.state == "ready" for base, pool in self._pools.items()}
+        yield _by_base("base_up", "Whether this gateway reaches a replica.", ready)
+        reachable = self._directory.state == "ok"
+        yield GaugeMetricFamily("loramux_catalog_up", "Whether this gateway reaches the database.", reachable)
+
+
+def _by_base(name: str, help: str, values: Mapping[str, float]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"loramux_{name}", help, labels=["base"])
+    for base, value in values.items():
+        family.add_metric([base], value)
+    return family

@@ -1,0 +1,128 @@
+"""An upload's way from a folder on the gateway to a version in the catalog.
+
+The catalog names a version only after its blob is durable, in one transaction, so a crash at any step leaves
+the old state or the whole new one. Whatever else a crash leaves is on record, and is erased later.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+import weakref
+from collections import Counter
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+from loramux import uploads
+from loramux.config import Config
+from loramux.errors import RateLimited, Unavailable
+from loramux.gateway.directory import Directory
+from loramux.gateway.janitor import Janitor
+from loramux.gateway.pool import EnginePool
+from loramux.gateway.types import Uploaded
+from loramux.gateway.wire import PeerLost, Trial
+from loramux.store import collection
+from loramux.store.releases import Candidate, Release
+from loramux.store.vault import Vault
+
+MAX_TRANSFERS = 32  # for each tenant; each may hold `max_adapter_bytes` of disk
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Upload:
+    """An upload under way. Write what the caller sends into `folder`, then call `commit` once."""
+
+    folder: Path
+    uploader: "Uploader"
+    actor: str
+    tenant_id: str
+    name: str
+    pool: EnginePool
+    activate: bool | None
+
+    async def commit(self, task: str | None = None, labels: list[str] | None = None) -> Uploaded:
+        """Check the files in full and store them durably."""
+        return await self.uploader.commit(self, task, labels)
+
+
+class Uploader:
+    def __init__(self, config: Config, directory: Directory, vault: Vault, janitor: Janitor) -> None:
+        self._config = config
+        self._directory = directory
+        self._vault = vault
+        self._janitor = janitor
+        self._open: Counter[str] = Counter()
+        # One of a tenant's uploads is checked at a time, so that another tenant's never waits behind many.
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    @contextlib.contextmanager
+    def workspace(self, tenant_id: str) -> Iterator[Path]:
+        """A folder for one upload or download."""
+        if self._open[tenant_id] >= MAX_TRANSFERS:
+            raise RateLimited(
+                f"The tenant has {MAX_TRANSFERS} uploads and downloads under way. Let one finish."
+            )
+        self._open[tenant_id] += 1
+        try:
+            with self._vault.scratch.folder() as work:
+                yield work
+        finally:
+            self._open -= Counter([tenant_id])
+
+    async def commit(self, upload: Upload, task: str | None, labels: list[str] | None) -> Uploaded:
+        async with self._turns.setdefault(upload.tenant_id, asyncio.Lock()):
+            return await _uninterrupted(self._store(upload, task, labels))
+
+    async def _store(self, upload: Upload, task: str | None, labels: list[str] | None) -> Uploaded:
+        files = upload.folder.with_name("files")
+        files.mkdir()
+        await asyncio.to_thread(uploads.gather, upload.folder, files, self._config.limits.max_adapter_bytes)
+        blob_id = await self._directory.read(
+            lambda catalog: collection.reserve(catalog.database, upload.tenant_id, time.time())
+        )
+        candidate = None
+        try:
+            staged_digest = await asyncio.to_thread(self._vault.stage, blob_id, files)
+            candidate = await upload.pool.admit(Trial(upload.tenant_id, blob_id, staged_digest, task, labels))
+            # Before the commit: after it, nothing would remember a staged copy left by a crash.
+            await asyncio.to_thread(self._vault.unstage, blob_id)
+            return await self._publish(upload, candidate)
+        except PeerLost:
+            # The engine may yet write the blob, so it stays pending until it expires.
+            raise Unavailable("The engine stopped while it was checking the upload. Send it again.") from None
+        except Exception:
+            digest = candidate.digest if candidate else None
+            with contextlib.suppress(Unavailable):
+                await self._directory.read(
+                    lambda catalog: collection.abandon(catalog.database, blob_id, digest)
+                )
+                self._janitor.nudge()
+            raise
+
+    async def _publish(self, upload: Upload, candidate: Candidate) -> Uploaded:
+        defaults = self._config.tenant_defaults
+        added = await self._directory.write(
+            upload.actor,
+            lambda edit: Release(edit, upload.tenant_id, upload.name).add(
+                upload.pool.base, candidate, upload.activate, defaults
+            ),
+        )
+        version = added.version
+        if added.held_back:
+            notice = (
+                "Traffic is split between versions, so it was left as it is. Set the traffic to change it."
+            )
+            version = dataclasses.replace(version, notices=(*version.notices, notice))
+        return Uploaded(version, added.created)
+
+
+async def _uninterrupted(work: Coroutine[Any, Any, Uploaded]) -> Uploaded:
+    """If the caller leaves, finish all the same: threads and engines cannot be stopped part-way."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await asyncio.shield(task)
+        raise

@@ -1,0 +1,81 @@
+"""What a gateway and an engine replica say to each other.
+
+A message between processes costs about as much as the rest of a request, and takes the GIL from the engine's
+step loop. So each side keeps at most one message in flight, and whatever gathers meanwhile goes in the next.
+A lone job leaves at once, busy times fill envelopes with no timer, and order is kept.
+
+    gateway                                    engine replica
+       ── connect, to every replica ────────►  opens a session, unless it has one
+       ◄─ greet(Greeting) ───────────────────
+       ── post(Envelope) ───────────────────►  returns a Status at once; also sent every second as a ping
+       ◄─ deliver(events) ───────────────────  as steps finish, whichever envelopes their jobs came in
+
+A call that fails or times out ends the session on both sides: the replica cancels its jobs, and the gateway
+sends them elsewhere or fails them.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from loramux.jobs import BaseInfo, EngineStats
+from loramux.store.releases import Candidate
+
+PING_SECONDS = 1.0
+SILENCE_SECONDS = 15.0  # a side that says nothing for so long is taken for dead
+ADMIT_SECONDS = 900.0
+
+
+class PeerLost(Exception):
+    """The call may or may not have run."""
+
+
+class Peer(Protocol):
+    """A gateway or a replica as the other sees it. It can be sent to another process."""
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Run one of its methods, which never wait. Raises `PeerLost`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Greeting:
+    base: str
+    replica: str
+    session: str
+    peer: Peer
+    info: BaseInfo
+
+
+@dataclass(slots=True)
+class Envelope:
+    jobs: list[bytes] = field(default_factory=list)  # each a pickled `Job`
+    cancels: list[str] = field(default_factory=list)
+    forgets: list[tuple[str, str | None]] = field(default_factory=list)  # tenant id, and a digest or all
+    ping: bool = False
+
+
+@dataclass(slots=True)
+class Status:
+    draining: bool  # it is about to stop: send it jobs only if there is no other
+    stats: EngineStats | None  # with a ping, and to one gateway only, so that sums count everything once
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A request to check a staged upload, and store it if it is sound."""
+
+    tenant_id: str
+    blob_id: str
+    staged_digest: str
+    task: str | None
+    labels: list[str] | None
+
+
+class Fleet(Protocol):
+    """All of a base's replicas, whichever they are just now."""
+
+    def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
+        """Ask each replica to greet this gateway, unless it has one of these sessions. Does not wait."""
+
+    async def admit(self, trial: Trial) -> Candidate:
+        """Have any replica run the trial. Raises its verdict, or `PeerLost`."""

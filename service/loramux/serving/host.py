@@ -1,0 +1,251 @@
+"""An engine as gateways see it: the replica's half of `loramux.gateway.wire`. Imports no Ray."""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+import secrets
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+from loramux.errors import LoramuxError
+from loramux.gateway.wire import (
+    PING_SECONDS,
+    SILENCE_SECONDS,
+    Envelope,
+    Greeting,
+    Peer,
+    PeerLost,
+    Status,
+    Trial,
+)
+from loramux.jobs import AdapterReport, BaseInfo, Delta, EngineStats, Event, Failed, Job
+from loramux.store.releases import Candidate
+from loramux.store.vault import Vault
+
+log = logging.getLogger(__name__)
+
+COALESCE_SECONDS = 0.04  # a stream's later tokens wait this long for company; nothing else waits
+_GREETING_SECONDS = 3.0  # a session this new may be unknown to its gateway only because the greeting is slow
+
+
+class Engine(Protocol):
+    """What `loramux.engine.core.Engine` offers, and a stand-in must."""
+
+    @property
+    def info(self) -> BaseInfo: ...
+    def submit(self, job: Job, emit: Any) -> None: ...
+    def cancel(self, job_id: str) -> None: ...
+    def admit(
+        self, source: Path, destination: Path, task: str | None, labels: list[str] | None
+    ) -> AdapterReport: ...
+    def forget(self, tenant_id: str, digest: str | None) -> None: ...
+    def take_stats(self) -> EngineStats: ...
+    def check_health(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class _Session:
+    """One gateway, and the events on their way to it."""
+
+    def __init__(self, gateway_id: str, peer: Peer) -> None:
+        self.id = secrets.token_hex(8)
+        self.gateway_id = gateway_id
+        self.peer = peer
+        self.opened_at = self.heard_at = time.monotonic()
+        self.jobs: dict[str, bool] = {}  # for each unfinished job, whether it has sent a token
+        self.events: list[Event] = []
+        self.sending = False
+        self.due = asyncio.Event()
+        self.timer: asyncio.TimerHandle | None = None
+        self.sender: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self.emit = self._emit  # One object, so that the engine calls it once a step.
+
+    def _emit(self, events: list[Event]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.add, events)
+
+    def add(self, events: list[Event]) -> None:
+        for event in events:
+            begun = self.jobs.get(event.job)
+            if begun is None:
+                continue  # Cancelled, so nobody is waiting.
+            self.events.append(event)
+            if not isinstance(event, Delta):
+                del self.jobs[event.job]
+                self.due.set()
+            elif not begun:
+                self.jobs[event.job] = True
+                self.due.set()
+        if self.events and self.timer is None and not self.due.is_set():
+            self.timer = self._loop.call_later(COALESCE_SECONDS, self.due.set)
+
+    def take(self) -> list[Event]:
+        if self.timer is not None:
+            self.timer.cancel()
+        self.due.clear()
+        events, self.events, self.timer = self.events, [], None
+        return events
+
+
+class EngineHost:
+    """Every method runs on one event loop."""
+
+    def __init__(self, base: str, replica: str, engine: Engine, vault: Vault, peer: Peer) -> None:
+        """`peer` is how gateways reach `post` and `leave`."""
+        self._base = base
+        self._replica = replica
+        self._engine = engine
+        self._vault = vault
+        self._peer = peer
+        self._sessions: dict[str, _Session] = {}  # oldest first
+        self._draining = False
+        self._trials = ThreadPoolExecutor(2, "trial")
+        self._watchdog = asyncio.create_task(self._watch())
+
+    @property
+    def load(self) -> int:
+        """Jobs waiting or running."""
+        return sum(len(session.jobs) for session in self._sessions.values())
+
+    def connect(self, gateway_id: str, gateway: Peer, known: Collection[str]) -> None:
+        for session in [each for each in self._sessions.values() if each.gateway_id == gateway_id]:
+            if session.id in known or time.monotonic() - session.opened_at < _GREETING_SECONDS:
+                return
+            self.leave(session.id)
+        if self._healthy() and not self._draining:
+            session = _Session(gateway_id, gateway)
+            session.sender = asyncio.create_task(self._send(session))
+            self._sessions[session.id] = session
+
+    def post(self, session_id: str, envelope: Envelope) -> Status | None:
+        """None tells the gateway that its session is over."""
+        session = self._sessions.get(session_id)
+        if session is None:
+            return None
+        session.heard_at = time.monotonic()
+        for payload in envelope.jobs:
+            self._submit(session, pickle.loads(payload))
+        for job_id in envelope.cancels:
+            if session.jobs.pop(job_id, None) is not None:
+                self._engine.cancel(job_id)
+        for tenant_id, digest in envelope.forgets:
+            self._engine.forget(tenant_id, digest)
+        reports = envelope.ping and session is next(iter(self._sessions.values()))
+        return Status(self._draining, self._engine.take_stats() if reports else None)
+
+    def leave(self, session_id: str) -> None:
+        session = self._sessions.pop(session_id, None)
+        if session is None:
+            return
+        if session.sender is not None:
+            session.sender.cancel()
+        jobs, session.jobs = session.jobs, {}
+        for job_id in jobs:
+            self._engine.cancel(job_id)
+
+    async def admit(self, trial: Trial) -> Candidate:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._trials, self._try, trial)
+        except LoramuxError:
+            raise
+        except Exception:
+            log.exception("trial_failed", extra={"base": self._base})
+            raise LoramuxError(
+                "The server failed while checking the adapter. Its log has the cause."
+            ) from None
+
+    def check_health(self) -> None:
+        self._engine.check_health()
+
+    async def close(self, drain_seconds: float) -> None:
+        """Stop once the jobs are done and gateways have had time to turn to another replica."""
+        self._draining = True
+        started = time.monotonic()
+        while self._sessions and (waited := time.monotonic() - started) < drain_seconds:
+            busy = any(each.jobs or each.events or each.sending for each in self._sessions.values())
+            if not busy and waited > 3 * PING_SECONDS:
+                break
+            await asyncio.sleep(0.05)
+        self._watchdog.cancel()
+        for session_id in list(self._sessions):
+            self.leave(session_id)
+        self._trials.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self._engine.close)
+
+    def _submit(self, session: _Session, job: Job) -> None:
+        session.jobs[job.id] = False
+        try:
+            self._engine.submit(job, session.emit)
+        except LoramuxError as error:
+            session.add([Failed(job.id, error)])
+        except Exception:
+            log.exception("submit_failed", extra={"base": self._base})
+            session.add([_internal_failure(job.id)])
+
+    def _try(self, trial: Trial) -> Candidate:
+        with (
+            self._vault.staged(trial.blob_id, trial.staged_digest) as source,
+            self._vault.scratch.folder() as checked,
+        ):
+            report = self._engine.admit(source, checked, trial.task, trial.labels)
+            digest, size_bytes = self._vault.keep(trial.tenant_id, trial.blob_id, checked)
+        return Candidate(trial.blob_id, digest, size_bytes, report, self._engine.info)
+
+    async def _send(self, session: _Session) -> None:
+        greeting = Greeting(self._base, self._replica, session.id, self._peer, self._engine.info)
+        try:
+            wanted = await _call(session.peer, "greet", greeting)
+            while wanted:
+                session.sending = False
+                await session.due.wait()
+                session.sending = True
+                wanted = await _call(session.peer, "deliver", self._base, session.id, _pickle(session.take()))
+        finally:
+            self.leave(session.id)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            healthy = self._healthy()
+            for session in list(self._sessions.values()):
+                if not healthy or time.monotonic() - session.heard_at > SILENCE_SECONDS:
+                    reason = "the gateway is silent" if healthy else "the engine is unhealthy"
+                    log.error("session_dropped", extra={"base": self._base, "reason": reason})
+                    self.leave(session.id)
+
+    def _healthy(self) -> bool:
+        try:
+            self._engine.check_health()
+        except Exception:
+            return False
+        return True
+
+
+async def _call(peer: Peer, method: str, *arguments: Any) -> bool:
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            return await peer.call(method, *arguments)
+    except (PeerLost, TimeoutError):
+        return False
+
+
+def _pickle(events: list[Event]) -> bytes:
+    try:
+        return pickle.dumps(events, pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        log.exception("event_not_sendable")
+    for index, event in enumerate(events):
+        try:
+            pickle.dumps(event, pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            events[index] = _internal_failure(event.job)
+    return pickle.dumps(events, pickle.HIGHEST_PROTOCOL)
+
+
+def _internal_failure(job_id: str) -> Failed:
+    return Failed(job_id, LoramuxError("The server failed while answering. Its log has the cause."))

@@ -1,0 +1,111 @@
+"""A gateway's three ports. They are its own, not Serve's proxy, which costs ten times as much a request."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+import uvicorn
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from loramux.api.http import GuardedProtocol
+from loramux.api.rest import create_app
+from loramux.api.rpc import create_server
+from loramux.errors import StartupError
+from loramux.gateway.core import Gateway
+from loramux.serving import sockets
+
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
+_LAST_WORDS_SECONDS = 2  # for requests failed at the end of a drain to be told so
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to Ray.
+
+
+class Listeners:
+    def __init__(self, gateway: Gateway, share_ports: bool) -> None:
+        self._gateway = gateway
+        self._config = gateway.config
+        self._share_ports = share_ports
+        self._tasks: list[asyncio.Task[Any]] = []
+
+    async def start(self) -> None:
+        # Bound here, because uvicorn answers a failed bind by exiting its task, which nobody would see.
+        config = self._config
+        api = sockets.listen(config.host, config.http_port, "http_port", self._share_ports)
+        metrics = sockets.listen(config.host, config.metrics_port, "metrics_port", self._share_ports)
+        tls: dict[str, Any] = {}
+        if config.tls is not None:
+            sockets.tls_context(config.tls)
+            tls = {"ssl_certfile": config.tls.certificate, "ssl_keyfile": config.tls.key}
+        self._grpc = await self._start_grpc()
+        self._api = self._start_http(create_app(self._gateway), api, **tls)
+        metrics_app = Starlette(routes=[Route("/metrics", self._scrape)])
+        self._metrics = self._start_http(GZipMiddleware(metrics_app, compresslevel=1), metrics)
+        while not (self._api.started and self._metrics.started):
+            self.check_health()
+            await asyncio.sleep(0.01)
+
+    def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                raise RuntimeError("A listener has stopped.") from task.exception()
+
+    async def drain(self) -> None:
+        """Take no new connections, wait for requests under way, then fail any that remain and close."""
+        seconds = self._config.drain_seconds
+        self._gateway.draining = self._api.should_exit = True
+        api_task, metrics_task = self._tasks
+        closing = [api_task, asyncio.create_task(self._grpc.stop(seconds + _LAST_WORDS_SECONDS))]
+        await asyncio.wait(closing, timeout=seconds)
+        self._metrics.should_exit = True
+        await self._gateway.close()
+        await asyncio.wait([*closing, metrics_task], timeout=_LAST_WORDS_SECONDS)
+
+    def _start_http(self, app: Any, listener: socket.socket, **settings: Any) -> uvicorn.Server:
+        server = _HttpServer(
+            uvicorn.Config(
+                app,
+                http=GuardedProtocol.with_stall_seconds(self._config.limits.client_stall_seconds),
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                **settings,
+            )
+        )
+        self._tasks.append(asyncio.create_task(server.serve([listener])))
+        return server
+
+    async def _start_grpc(self) -> grpc.aio.Server:
+        config = self._config
+        server = await create_server(self._gateway, [("grpc.so_reuseport", int(self._share_ports))])
+        address = sockets.address(config.host, config.grpc_port)
+        try:
+            if config.tls is None:
+                server.add_insecure_port(address)
+            else:
+                pair = (config.tls.key.read_bytes(), config.tls.certificate.read_bytes())
+                server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        except RuntimeError:
+            raise StartupError(f"Cannot listen for gRPC on {address}. Is the port in use?") from None
+        await server.start()
+        return server
+
+    async def _scrape(self, _request: Request) -> Response:
+        return Response(
+            await asyncio.to_thread(self._gateway.metrics.render), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )

@@ -1,0 +1,52 @@
+"""Ports and certificates, with one clear line for each way that they can be wrong."""
+
+import errno
+import socket
+import ssl
+
+from loramux.config import Config, TlsConfig
+from loramux.errors import StartupError
+
+_BACKLOG = 2048
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, setting: str, share: bool = False) -> socket.socket:
+    """`share` lets a gateway's replacement listen on the same port before the old one has stopped."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, reuse_port=share, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            flag = setting.replace("_", "-")
+            raise StartupError(
+                f"Port {port} is in use. Stop what is using it, or pass another --{flag}."
+            ) from None
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(f"Cannot listen on {address(host, port)}: {reason}.") from None
+
+
+def tls_context(tls: TlsConfig) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(tls.certificate, tls.key, password=lambda: b"")  # Never prompt.
+    except OSError as error:
+        reason = (
+            "they are not a matching, unencrypted PEM pair"
+            if isinstance(error, ssl.SSLError)
+            else error.strerror
+        )
+        raise StartupError(f"Cannot use {tls.certificate} and {tls.key} for TLS: {reason}.") from None
+    return context
+
+
+def check_listeners(config: Config) -> None:
+    for setting in ("http_port", "grpc_port", "metrics_port"):
+        listen(config.host, getattr(config, setting), setting).close()
+    if config.tls is not None:
+        tls_context(config.tls)

@@ -1,0 +1,129 @@
+"""Adapters' files in the blob store. Every method blocks.
+
+uploads/BLOB_ID.zip                      what a caller sent, on its way from a gateway to an engine
+tenants/TENANT_ID/DIGEST/BLOB_ID.zip     a version; DIGEST is the SHA-256 of the zip
+"""
+
+import contextlib
+import hashlib
+import logging
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from loramux.config import Config
+from loramux.errors import Unavailable
+from loramux.store.blobs import Blobs, open_blobs
+from loramux.store.collection import Garbage
+from loramux.store.scratch import Scratch
+
+log = logging.getLogger(__name__)
+
+
+class Vault:
+    def __init__(self, blobs: Blobs, scratch: Scratch) -> None:
+        self.blobs = blobs
+        self.scratch = scratch
+
+    def stage(self, blob_id: str, files: Path) -> str:
+        """Leave an upload where any engine can take it. Returns its digest."""
+        with self.scratch.folder() as work:
+            digest = _pack(files, work / "blob")
+            self.blobs.put(_upload_key(blob_id), work / "blob")
+        return digest
+
+    @contextlib.contextmanager
+    def staged(self, blob_id: str, digest: str) -> Iterator[Path]:
+        with self.scratch.folder() as work:
+            if not self.blobs.get(_upload_key(blob_id), work / "blob"):
+                raise Unavailable(
+                    "The engine cannot see the upload. Every node must share one `store.blobs`."
+                )
+            if _digest(work / "blob") != digest:
+                raise Unavailable("The upload was damaged on its way through the blob store. Send it again.")
+            yield _unpack(work / "blob")
+
+    def unstage(self, blob_id: str) -> None:
+        self.blobs.delete(_upload_key(blob_id))
+
+    def keep(self, tenant_id: str, blob_id: str, files: Path) -> tuple[str, int]:
+        """Store a version's files durably. Returns the digest and the size in bytes."""
+        with self.scratch.folder() as work:
+            digest = _pack(files, work / "blob")
+            self.blobs.put(_version_key(tenant_id, digest, blob_id), work / "blob")
+            return digest, (work / "blob").stat().st_size
+
+    def download(self, tenant_id: str, digest: str, destination: Path) -> None:
+        """Copy out a version's zip, from any of the tenant's copies that matches the digest."""
+        damaged: set[str] = set()
+        for _ in range(2):  # A copy that is listed may be replaced before it is read.
+            for key in set(self.blobs.keys(f"tenants/{tenant_id}/{digest}")) - damaged:
+                if self.blobs.get(key, destination):
+                    if _digest(destination) == digest:
+                        return
+                    damaged.add(key)
+        state = "damaged" if damaged else "missing"
+        log.error(f"blob_{state}", extra={"tenant_id": tenant_id, "digest": digest})
+        raise Unavailable(
+            f"The stored weights of this version are {state}. Upload the same files again to mend them."
+        )
+
+    @contextlib.contextmanager
+    def fetch(self, tenant_id: str, digest: str) -> Iterator[Path]:
+        """A folder of a version's files, checked against the digest."""
+        with self.scratch.folder() as work:
+            self.download(tenant_id, digest, work / "blob")
+            yield _unpack(work / "blob")
+
+    def erase(self, blob: Garbage) -> None:
+        self.unstage(blob.id)
+        if blob.digest is not None:
+            self.blobs.delete(_version_key(blob.tenant_id, blob.digest, blob.id))
+            return
+        # An engine may have stored it without living to say under which digest.
+        for key in self.blobs.keys(f"tenants/{blob.tenant_id}"):
+            if key.endswith(f"/{blob.id}.zip"):
+                self.blobs.delete(key)
+
+    def close(self) -> None:
+        self.scratch.close()
+
+
+def open_vault(config: Config) -> Vault:
+    return Vault(open_blobs(config), Scratch(config.data_dir / "scratch"))
+
+
+def _upload_key(blob_id: str) -> str:
+    return f"uploads/{blob_id}.zip"
+
+
+def _version_key(tenant_id: str, digest: str, blob_id: str) -> str:
+    return f"tenants/{tenant_id}/{digest}/{blob_id}.zip"
+
+
+def _pack(folder: Path, destination: Path) -> str:
+    """Zip a folder so that the same files always give the same bytes. Returns the digest."""
+    with zipfile.ZipFile(destination, "w") as archive:
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # dated 1980, and not compressed
+            entry.external_attr = 0o100644 << 16
+            entry.file_size = path.stat().st_size
+            with path.open("rb") as source, archive.open(entry, "w") as target:
+                shutil.copyfileobj(source, target, 1 << 20)
+    return _digest(destination)
+
+
+def _unpack(path: Path) -> Path:
+    """Replace one of our own zips, already checked, by a folder of its files."""
+    folder = path.with_name("files")
+    folder.mkdir()
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(folder)
+    path.unlink()
+    return folder
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

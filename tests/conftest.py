@@ -1,0 +1,36 @@
+"""The one server that end-to-end tests share. Each test makes its own tenant, so none sees another's data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from tests.support.server import Server, Tenant
+
+
+@pytest.fixture(scope="session")
+def base_paths(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
+    """The folders of the shared server's tiny bases, `bert` and `llama`."""
+    from tests.support.models import tiny_base
+
+    return {family: tiny_base(family, tmp_path_factory.mktemp(family)) for family in ("bert", "llama")}
+
+
+@pytest.fixture(scope="session")
+def server(base_paths: dict[str, Path], tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """Keys are on, and nothing is quantized, so answers can be held against PEFT's."""
+    from tests.support.server import Server
+
+    config = {"bases": {name: {"model": path} for name, path in base_paths.items()}, "quantization": "none"}
+    with Server(tmp_path_factory.mktemp("server"), config) as running:
+        yield running
+
+
+@pytest.fixture
+def tenant(server: Server) -> Tenant:
+    """A new tenant of the shared server, with a key that has both scopes."""
+    return server.new_tenant()
