@@ -62,7 +62,7 @@ def test_details_hold_the_models_own_logprobs(zoo):
     assert (details.finish_reason, details.generated_tokens, details.seed) == ("length", 6, None)
     assert [token.id for token in details.prefill + details.tokens] == expected.prompt_ids + expected.ids
     assert [token.logprob for token in details.prefill + details.tokens] == close_to(expected.logprobs)
-    assert [(len(top), top[0].id) for top in details.top_tokens] == [(3, token) for token in expected.ids]
+    assert [(len(top), top[0]["id"]) for top in details.top_tokens] == [(3, token) for token in expected.ids]
 
     [result] = zoo.rpc(
         "Generate", model="writer", prompt=PROMPT, max_new_tokens=6, parameters=options

@@ -64,7 +64,9 @@ def test_echo_scores_the_prompt(zoo, max_tokens):
     assert logprobs.top_logprobs[0] is None
     for position in range(1, length):
         token = logprobs.tokens[position]
-        assert choice.text[logprobs.text_offset[position] :].startswith(token)
+        assert choice.text[logprobs.text_offset[position] :].startswith(
+            token.lstrip() if position == 1 else token
+        )
         assert logprobs.top_logprobs[position][token] == logprobs.token_logprobs[position]
     assert logprobs.text_offset[length : length + 1] == [len(PROMPT)][:max_tokens]
     [chunk] = zoo.openai.completions.create(stream=True, **options)

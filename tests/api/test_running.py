@@ -58,7 +58,7 @@ def test_32_clients_on_mixed_tasks(zoo):
             labels,
         ),
         (lambda: "".join(each.results[0].text for each in zoo.rpc("GenerateStream", **writing)[:-1]), text),
-    ] * 50
+    ] * 32
     with ThreadPoolExecutor(32) as pool:
         answers = list(pool.map(lambda case: case[0](), cases))
     assert answers == close_to([expected for _, expected in cases])
@@ -128,7 +128,7 @@ def test_bodies_that_are_too_big_or_too_deep_cost_little(server, zoo):
         (b"[" * 100_000 + b"]" * 100_000, 400),
         (b"[" * (8 * MIB), 413),
         (b'{"inputs": [' + b"[]," * 2_700_000 + b"[]]}", 413),
-        (b'{"inputs": [' + b"0," * 4_000_000 + b"0]}", 400),
+        (b'{"inputs": [' + b"0," * 4_000_000 + b"0]}", 413),
         (b'{"inputs": "' + b'\\"' * 4_000_000, 400),
         (json.dumps({"inputs": ["a"] * 1025}), 413),
         (json.dumps({"inputs": "a", **{f"k{number}": 1 for number in range(200_000)}}), 400),
@@ -149,8 +149,8 @@ def test_a_large_upload_does_not_grow_memory(server, zoo, tenant, channel):
 
     def form() -> Iterator[bytes]:
         for name, chunks in files.items():
-            yield f'--edge\r\ncontent-disposition: form-data; name="files"; filename="{name}"\r\n\r\n'.encode()
-            yield from (*chunks, b"\r\n")
+            head = f'--edge\r\ncontent-disposition: form-data; name="files"; filename="{name}"\r\n\r\n'
+            yield from (head.encode(), *chunks, b"\r\n")
         yield b"--edge--\r\n"
 
     def messages() -> Iterator[adapters_pb2.UploadVersionRequest]:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import grpc
 import httpx
 import openai
+import peft
 import pytest
+import safetensors.torch
 import torch
 from huggingface_hub import InferenceClient
+from transformers import AutoTokenizer
 
 from tests.api.rpcs import Rpcs
 from tests.support.models import make_adapter
@@ -48,7 +51,10 @@ class Zoo:
         self._url = server.url
         self._references: dict[str, Reference] = {}
         for name, (base, task, labels) in _ADAPTERS.items():
-            self.folders[name] = make_adapter(base_paths[base], folder / name, task=task, labels=labels)
+            if name == "writer":
+                self.folders[name] = _make_writer(base_paths[base], folder / name)
+            else:
+                self.folders[name] = make_adapter(base_paths[base], folder / name, task=task, labels=labels)
             self._references[name] = Reference(base_paths[base], task, self.folders[name])
             self.tenant.upload(name, base, self.folders[name])
         self.end_token: int = self._references["writer"].tokenizer.eos_token_id
@@ -119,6 +125,20 @@ class Zoo:
         return Continuation(
             reference.generate(prompt, new_tokens), prompt_ids, ids, [None, *logprobs[:, 0].tolist()]
         )
+
+
+def _make_writer(base_path: Path, folder: Path) -> Path:
+    """Its greedy text has no stray bytes, which decoders show in different ways, and never ends."""
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], modules_to_save=["lm_head"])
+    weights_path = (
+        make_adapter(base_path, folder, "text-generation", config=config) / "adapter_model.safetensors"
+    )
+    weights = safetensors.torch.load(weights_path.read_bytes())
+    vocabulary = AutoTokenizer.from_pretrained(base_path).get_vocab()
+    unwanted = [row for token, row in vocabulary.items() if token.startswith("<")]
+    weights["base_model.model.lm_head.weight"][unwanted] = 0
+    safetensors.torch.save_file(weights, weights_path)
+    return folder
 
 
 def close_to(expected: Any) -> Any:

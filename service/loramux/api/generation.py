@@ -11,7 +11,7 @@ from loramux.jobs import Token
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True, max_length=1 << 20)]
+TokenIds = Items[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
 class SamplingOptions(Wire):

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 import orjson
@@ -14,9 +13,9 @@ from loramux.errors import InvalidInput, TooLarge
 
 MAX_DEPTH = 64
 MAX_VALUES = 250_000  # strings, arrays and objects; parsed, an empty one takes 20 times its bytes
+_MAX_ITEMS = 1_000_000  # of any kind, so numbers too
 _MAX_DIAGNOSED_BYTES = 1 << 20
 
-_VALUE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[{]', re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Location = tuple[str | int, ...]
@@ -25,7 +24,8 @@ Location = tuple[str | int, ...]
 def parse_json(data: bytes, what: str = "The request body") -> Any:
     if len(data) > MAX_VALUES and _has_too_many_values(data):
         raise TooLarge(
-            f"{what} holds more than {MAX_VALUES:,} strings, arrays and objects. Send less at once."
+            f"{what} holds more than {MAX_VALUES:,} strings, arrays and objects, or more than "
+            f"{_MAX_ITEMS:,} numbers. Send less at once."
         )
     try:
         return orjson.loads(data.removeprefix(codecs.BOM_UTF8))
@@ -49,9 +49,14 @@ def describe_location(location: Iterable[str | int]) -> str:
 
 
 def _has_too_many_values(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") + data.count(b'"') // 2 <= MAX_VALUES:
-        return False
-    return any(islice(_VALUE.finditer(data), MAX_VALUES, None))  # the count above includes text in strings
+    """Counts without parsing. Once escapes are gone, quotes alternately open and close strings."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = unescaped.count(b'"') // 2
+    if strings > MAX_VALUES:
+        return True
+    structure = b"".join(unescaped.split(b'"')[::2])
+    containers = structure.count(b"[") + structure.count(b"{")
+    return strings + containers > MAX_VALUES or structure.count(b",") > _MAX_ITEMS
 
 
 def _diagnose(data: bytes) -> str | None:

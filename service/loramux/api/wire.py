@@ -18,7 +18,7 @@ _NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items costs one error
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1)]
 Ignored = Annotated[Any, Field(description="Accepted and ignored: it cannot change the answer.")]
 
 
@@ -93,14 +93,18 @@ def given(**values: Any) -> dict[str, Any]:
 
 
 def _explain(faults: list[ErrorDetails], data: Any) -> str:
-    """One sentence. A union reports a fault for each member: the deepest is the one the caller meant."""
+    """A union reports a fault for each member: the caller meant the one that got furthest."""
     located = [(_locate(fault, data), fault) for fault in faults]
-    location = max((location for location, _ in located), key=len)
+    location = max((location for location, _ in located), key=_progress)
     found = [fault for other, fault in located if other == location]
     specific = [fault for fault in found if not fault["type"].endswith("_type")]
     reasons = dict.fromkeys(_reason(fault) for fault in specific[:1] or found)
     reason = " or ".join(reasons).replace(" or must be ", " or ").removesuffix(".")
     return f"{describe_location(location)} {reason}{'' if reason.endswith('?') else '.'}"
+
+
+def _progress(location: Location) -> tuple[int, list[int]]:
+    return len(location), [step for step in location if isinstance(step, int)]
 
 
 def _locate(fault: ErrorDetails, data: Any) -> Location:

@@ -113,7 +113,7 @@ class _ChoiceWriter:
 
 
 def _prompt_offsets(prompt: str, tokens: list[Token]) -> list[int]:
-    """Counted from the end, which `truncate` keeps. A special token that the tokenizer added takes no room."""
+    """Counted from the end, which `truncate` keeps. A token that the tokenizer added takes no room."""
     offsets, offset = [], len(prompt)
     for token in reversed(tokens):
         if not token.special or prompt.endswith(token.text, 0, offset):
