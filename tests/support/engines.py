@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import queue
 import tempfile
+import time
 from pathlib import Path
 
 from loramux import parameters
@@ -51,13 +52,17 @@ class LocalEngine:
         self._folder = tempfile.TemporaryDirectory()
         self.fetched = []
         self.engine = Engine(
-            EngineSettings(model=str(model), **({"quantization": "none"} | settings)), self.fetch
+            EngineSettings(model=str(model), **({"quantization": "none", "threads": 1} | settings)),
+            self.fetch,
         )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         self.engine.close()
         self._folder.cleanup()
 
@@ -97,10 +102,16 @@ class LocalEngine:
     @contextlib.contextmanager
     def paused(self):
         """Jobs started meanwhile are all planned before the next step, so they share it."""
+        known = set(self.engine._requests)
         gate, entered = queue.SimpleQueue(), queue.SimpleQueue()
         self.engine._post(lambda: (entered.put(None), gate.get(timeout=120)))
         entered.get(timeout=120)
         try:
             yield
+            limit = time.monotonic() + 60
+            while time.monotonic() < limit and self.engine._inbox.qsize() < len(
+                self.engine._requests.keys() - known
+            ):
+                time.sleep(0.005)
         finally:
             gate.put(None)

@@ -11,6 +11,7 @@ import transformers as tf
 
 from tests.support import tokenizers
 
+torch.set_num_threads(1)  # Tiny models only lose by more.
 tf.logging.set_verbosity_error()
 tf.logging.disable_progress_bar()
 
@@ -71,6 +72,13 @@ def tiny_base(family, folder, model_class=None, **settings):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        if tokenizer.convert_tokens_to_ids("<0x80>") not in (None, tokenizer.unk_token_id) and hasattr(
+            model, "lm_head"
+        ):
+            # A trained model writes valid UTF-8. Tokenizers disagree on how to show anything else.
+            model.lm_head.weight[
+                tokenizer.convert_tokens_to_ids([f"<0x{byte:X}>" for byte in range(128, 256)])
+            ] = 0
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)

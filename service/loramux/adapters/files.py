@@ -130,7 +130,7 @@ def _read_pickle(file: Path) -> dict[str, Tensor]:
     except InvalidAdapter:
         raise
     except Exception as error:
-        if "Unsupported global" not in str(error):
+        if "GLOBAL" not in str(error):
             raise InvalidAdapter(f"{file.name} is truncated or damaged. Copy it again.") from None
         content = None
     if not isinstance(content, dict) or not all(_is_named_tensor(*item) for item in content.items()):

@@ -24,7 +24,8 @@ from loramux.text.vocabulary import Vocabulary
 
 # A short check cannot see a limit that a family puts only in its attention mask, so the list is closed.
 PACKED_FAMILIES = frozenset(
-    {"bert", "distilbert", "roberta", "xlm-roberta", "albert", "modernbert", "gpt2", "llama", "mistral", "qwen2", "qwen3"}
+    {"bert", "distilbert", "roberta", "xlm-roberta", "albert", "modernbert",
+     "gpt2", "llama", "mistral", "qwen2", "qwen3"}
 )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """The engine's front: jobs come in from any thread, and one thread runs the steps and ends every job."""
 
+import contextlib
 import functools
 import logging
 import queue
@@ -208,10 +209,8 @@ class Engine:
     def _turn(self) -> None:
         if not self._steps.scheduler.busy:
             self._busy_since = None
-            try:
+            with contextlib.suppress(queue.Empty):
                 self._inbox.get(timeout=_IDLE_SECONDS if self._requests else None)()
-            except queue.Empty:
-                pass
         self._busy_since = time.monotonic()
         self._read_inbox()
         for request, progress in self._steps.step():

@@ -28,7 +28,7 @@ _MODEL_CLASSES = {
 
 @dataclass
 class Head:
-    shell: nn.Module
+    shell: Any
     layers: dict[str, nn.Module]
     projection: str
     untrained: frozenset[str]

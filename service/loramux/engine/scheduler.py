@@ -116,8 +116,8 @@ class PagedScheduler(Scheduler):
         for tenant in tenants:
             for sequence in list(tenant.running):
                 self._grow(sequence)
-        while tenant := self._next(t for t in tenants if t.waiting and t.backlog() < self._step_tokens):
-            if not self._admit(tenant):
+        while chosen := self._next(t for t in tenants if t.waiting and t.backlog() < self._step_tokens):
+            if not self._admit(chosen):
                 break  # Letting others pass would starve a long prompt.
 
         chunks = []
@@ -183,6 +183,7 @@ class PagedScheduler(Scheduler):
 
     def _preempt(self, tenant: _Tenant) -> None:
         sequence = tenant.running[-1]
+        tenant.served -= (sequence.remaining - 1) / tenant.weight  # charged at admission, and not run
         self.finish(sequence)
         tenant.waiting.appendleft(sequence)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from loramux.adapters.adapter import Adapter
 from loramux.engine.layers.attention import KvStore, PackedAttention, Span
@@ -27,8 +27,8 @@ class Piece(NamedTuple):
 
 
 class Trunk:
-    def __init__(self, model: nn.Module, quantization: str, backend: Backend) -> None:
-        self.model: Any = model
+    def __init__(self, model: Any, quantization: str, backend: Backend) -> None:
+        self.model = model
         self.backend = backend
         prefix = f"{self.model.base_model_prefix}."
         layers = convert_layers(model, lambda _: quantization, backend)

@@ -35,7 +35,7 @@ def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
             f"A {mask} lies past the model's window of {model.window} tokens. Shorten the text."
         )
 
-    targets = parameters.targets and sorted({_target_id(target, model) for target in parameters.targets})
+    targets = sorted({_target_id(target, model) for target in parameters.targets or ()})
     count = min(parameters.top_k, len(targets) if targets else model.embedding_rows)
     if count * len(rows) > _MAX_CANDIDATES:
         raise InvalidInput(

@@ -1,41 +1,37 @@
 """Generated tokens to text, a piece at a time."""
 
+import codecs
 from collections.abc import Sequence
 
 from loramux.text.vocabulary import Vocabulary
 
-# Enough earlier tokens for a decoder to know whether the next one starts a word.
-_CONTEXT_TOKENS = 6
-
 
 class TextStream:
-    """Releases text once it is certain: whole characters only, and no part of a stop string."""
+    """Releases text once it is certain: whole characters only, and no part of a stop string.
+
+    Special tokens give no text, and neither does a character whose last bytes never come.
+    """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = (), stops: Sequence[str] = ()) -> None:
-        self._decode, self._stops = vocabulary.decode, stops
-        self._ids = list(prompt[-_CONTEXT_TOKENS:])
-        self._settled = len(self._ids)  # how many of `_ids` have given their text
+        self._vocabulary, self._stops = vocabulary, stops
+        self._at_start = vocabulary.special_ids.issuperset(prompt)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for id in prompt[-3:]:  # A prompt of token ids may end inside a character.
+            self._decoder.decode(vocabulary.piece(id))
         self._held = ""
         self.stopped = False
 
     def add(self, token_id: int, last: bool = False) -> str:
-        self._ids.append(token_id)
-        return self._release(self._new_text(last), last)
+        if token_id in self._vocabulary.special_ids:
+            return self._release("", last)
+        text = self._decoder.decode(self._vocabulary.piece(token_id))
+        if self._at_start and text.startswith(" "):  # Some tokenizers put a space before the first word.
+            text = self._vocabulary.decode([token_id])
+        self._at_start = False
+        return self._release(text, last)
 
     def flush(self) -> str:
-        return self._release(self._new_text(last=True), last=True)
-
-    def _new_text(self, last: bool) -> str:
-        before, text = self._decode(self._ids[: self._settled]), self._decode(self._ids)
-        if text.endswith("\ufffd"):  # A character's remaining bytes are still to come.
-            if not last:
-                return ""
-            text = text.rstrip("\ufffd")
-        new = text[len(before) :]
-        if new:
-            self._ids = self._ids[self._settled :]
-            self._settled = len(self._ids)
-        return new
+        return self._release("", last=True)
 
     def _release(self, new: str, last: bool) -> str:
         text = self._held + new

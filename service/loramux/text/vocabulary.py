@@ -66,17 +66,14 @@ class Vocabulary:
     def piece(self, token_id: int) -> bytes:
         """The token's own bytes, which may be part of a character."""
         name = self.tokenizer.id_to_token(token_id) or ""
-        if token_id in self.added_ids:
+        if token_id in self.special_ids:
             return name.encode()
-        if self._byte_level:
-            return bytes(_BYTE_OF_CHARACTER.get(character, ord("?")) for character in name)
+        if self._byte_level and _BYTE_OF_CHARACTER.keys() >= set(name):
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, name))
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])
-        return name.replace("▁", " ").encode()
-
-    @functools.cached_property
-    def added_ids(self) -> frozenset[int]:
-        return frozenset(self.tokenizer.get_added_tokens_decoder())
+        # After a word, a token shows whether a space goes before it.
+        return self.decode([*self._word, token_id]).removeprefix(self.decode(self._word)).encode()
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
@@ -89,6 +86,10 @@ class Vocabulary:
         import llguidance  # Only constrained generation needs it.
 
         return llguidance.LLTokenizer(self.tokenizer.to_str(), eos_token=min(self.end_ids))
+
+    @functools.cached_property
+    def _word(self) -> list[int]:
+        return list(self.encode("a").ids)
 
     @functools.cached_property
     def _byte_level(self) -> bool:

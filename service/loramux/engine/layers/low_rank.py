@@ -1,6 +1,7 @@
 """y += (x Aᵀ) B, with each run of rows using its own adapter's A and B, at a cost that ignores how many."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -125,7 +126,7 @@ class TiledLowRank:
     def _cut(self, owners: np.ndarray) -> list[_Tiles]:
         """Single rows, as in decoding, get tiles of their own height, so that they are not padded."""
         edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
-        runs = [(start, stop) for start, stop in zip(edges, edges[1:], strict=False) if owners[start] >= 0]
+        runs = [(start, stop) for start, stop in pairwise(edges) if owners[start] >= 0]
         groups = []
         for height in (1, TILE_ROWS):
             chosen = [(start, stop) for start, stop in runs if (stop - start == 1) == (height == 1)]

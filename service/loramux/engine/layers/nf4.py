@@ -1,9 +1,28 @@
 """bitsandbytes NF4 with double quantization."""
 
+import importlib
+import logging
+import sys
 from typing import Any
 
-import bitsandbytes as bnb
 from torch import Tensor
+
+
+def _import_bitsandbytes() -> Any:
+    """On some processors, importing it asks the Hub for a kernel to run. That kernel is not used here."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    fetcher = modules.get("kernels")
+    modules["kernels"] = None  # Importing it now fails, which bitsandbytes allows for.
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if fetcher:
+            modules["kernels"] = fetcher
+
+
+bnb = _import_bitsandbytes()
 
 
 class Nf4Matrix:

@@ -1,0 +1,244 @@
+"""Every method and option matches PEFT, in a batch with other methods, and leaves the base as it was."""
+
+import random
+
+import peft
+import pytest
+import transformers
+
+from loramux.errors import InvalidInput
+from loramux.parameters import Chat
+from tests.support.models import make_adapter, trained_model, usual_targets
+from tests.support.parity import TEXTS, Case, check_together, tasks_of
+from tests.support.reference import Reference
+
+FAMILIES = ["bert", "distilbert", "roberta", "gpt2", "llama"]
+FEED_FORWARD = {
+    "bert": "output.dense",
+    "distilbert": "lin2",
+    "roberta": "output.dense",
+    "gpt2": "c_fc",
+    "llama": "down_proj",
+}
+EMBEDDING = {"gpt2": "wte", "llama": "embed_tokens"}
+OUTPUT = {
+    "bert": "decoder",
+    "distilbert": "vocab_projector",
+    "roberta": "decoder",
+    "gpt2": "lm_head",
+    "llama": "lm_head",
+}
+NORM = {"distilbert": "sa_layer_norm", "gpt2": "ln_1", "llama": "input_layernorm"}
+
+
+def configs(family, base, task):
+    targets, embedding = usual_targets(base), EMBEDDING.get(family, "word_embeddings")
+    classifier = "classification" in task
+
+    def lora(**options):
+        return peft.LoraConfig(**({"r": 4, "lora_alpha": 6, "target_modules": targets} | options))
+
+    found = {
+        "lora": lora(),
+        "rslora": lora(r=9, use_rslora=True),
+        "patterns": lora(
+            rank_pattern={targets[0]: 7}, alpha_pattern={rf"1\..*{targets[1]}": 20, targets[0]: 2}
+        ),
+        "regex": lora(target_modules=rf".*\.1\..*{targets[0]}"),
+        "bias-lora-only": lora(bias="lora_only"),
+        "bias-all": lora(bias="all"),
+        "lora-bias": lora(lora_bias=True),
+        "dora": lora(use_dora=True),
+        "dora-bias": lora(use_dora=True, bias="all"),
+        "embedding": lora(target_modules=[embedding, *targets]),
+        "embedding-dora": lora(target_modules=[embedding], use_dora=True),
+        "saved-embedding": lora(modules_to_save=[embedding]),
+        "saved-norm": lora(modules_to_save=[NORM.get(family, "LayerNorm")]),
+        "saved-layer": lora(modules_to_save=[FEED_FORWARD[family]]),
+        "token-rows": lora(trainable_token_indices=list(range(5, 120))),
+        "adalora": peft.AdaLoraConfig(init_r=6, target_r=2, total_step=9, target_modules=targets),
+        "ia3": peft.IA3Config(
+            target_modules=[*targets, FEED_FORWARD[family]], feedforward_modules=[FEED_FORWARD[family]]
+        ),
+    }
+    if task != "token-classification":  # There PEFT also targets the head, and then fails.
+        found["all-linear"] = lora(target_modules="all-linear")
+    if not classifier:
+        found |= {
+            "output": lora(target_modules=[OUTPUT[family], *targets]),
+            "saved-output": lora(modules_to_save=[OUTPUT[family]]),
+            "both-tables": lora(target_modules=[OUTPUT[family], embedding]),
+        }
+    if family in ("bert", "roberta"):
+        found["dense"] = lora(target_modules=["dense"])
+    if task != "fill-mask":  # PEFT has no task type for it.
+        found["prompt"] = peft.PromptTuningConfig(
+            num_virtual_tokens=19, token_dim=64, num_layers=2, num_attention_heads=4
+        )
+        if family != "distilbert" and (family, task) != (
+            "roberta",
+            "text-classification",
+        ):  # PEFT fails on these.
+            found["prefix"] = peft.PrefixTuningConfig(num_virtual_tokens=19)
+            found["prefix-projected"] = peft.PrefixTuningConfig(
+                num_virtual_tokens=3, prefix_projection=True, encoder_hidden_size=8
+            )
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "task"), [(family, task) for family in FAMILIES for task in tasks_of(family)]
+)
+def test_all_methods_share_a_batch(engines, tmp_path, family, task):
+    engine = engines(family, max_batch_tokens=4096)
+    cases = {"base": Case(engine, tasks_of(family)[0])}
+    for seed, (name, config) in enumerate(configs(family, engine.model, task).items()):
+        cases[name] = Case(
+            engine, task, make_adapter(engine.model, tmp_path / name, task, seed, config=config)
+        )
+    with engine.paused():
+        checks = {name: case.start(TEXTS[0]) for name, case in cases.items()}
+    failed = {}
+    for name, check in checks.items():
+        try:
+            check()
+        except AssertionError as error:
+            failed[name] = str(error)[:200]
+    assert not failed
+    check_together(engine, [cases["base"], cases["lora"]], TEXTS[:2])
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [("bert", "text-classification"), ("roberta", "fill-mask"), ("gpt2", "text-generation")],
+)
+def test_peft_loads_the_stored_form_to_the_same_model(engines, tmp_path, family, task):
+    engine = engines(family)
+    for name, config in configs(family, engine.model, task).items():
+        original = make_adapter(engine.model, tmp_path / name, task, config=config)
+        stored = engine.stored(engine.upload(original))
+        before, after = (
+            Reference(engine.model, task, folder).outputs(TEXTS[0]).logits for folder in (original, stored)
+        )
+        assert before.equal(after), name
+        again = engine.stored(engine.upload(stored))
+        assert all(file.read_bytes() == (again / file.name).read_bytes() for file in stored.iterdir()), name
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mix_matches_peft(engines, tmp_path, seed):
+    draw = random.Random(seed)
+    family = FAMILIES[seed % len(FAMILIES)]
+    engine = engines(family, kernels=draw.choice(["auto", "torch"]), max_batch_tokens=draw.choice([16, 4096]))
+    linear = [
+        name for name, layer in engine.engine._planner._base.blueprint.trunk.items() if layer.kind == "linear"
+    ]
+    cases = []
+    for number in range(4):
+        task = draw.choice(tasks_of(family))
+        config = draw.choice(list(configs(family, engine.model, task).values()))
+        if type(config) is peft.LoraConfig and not config.modules_to_save:
+            config.r, config.target_modules = (
+                draw.choice([1, 5, 36]),
+                set(draw.sample(linear, draw.randint(1, 6))),
+            )
+        adapter = make_adapter(engine.model, tmp_path / str(number), task, seed, draw.randint(2, 13), config)
+        cases.append(Case(engine, task, adapter, tenant=draw.choice("ab")))
+    check_together(engine, cases, draw.sample(TEXTS, 2))
+
+
+@pytest.mark.parametrize("quantization", ["int8", "nf4"])
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_methods_on_a_quantized_base_match_peft_on_the_same_rounded_weights(
+    engines, tmp_path, family, quantization
+):
+    engine, task = engines(family, quantization=quantization), "text-classification"
+    cases = []
+    for name in ("dora", "adalora", "ia3", "prompt", "prefix", "bias-all", "embedding"):
+        adapter = make_adapter(
+            engine.model, tmp_path / name, config=configs(family, engine.model, task)[name]
+        )
+        reference = Reference(engine.model, task, adapter)
+        for path, layer in engine.engine._planner._base.blueprint.trunk.items():
+            if layer.kind == "linear":
+                weight = layer.read("weight")
+                reference.model.get_base_model().get_submodule(path).weight.data = (
+                    weight.T if layer.transposed else weight
+                )
+        cases.append(Case(engine, task, adapter, reference=reference))
+    check_together(engine, cases, TEXTS[:2], tolerance=1e-4 if quantization == "nf4" else 0.03)
+
+
+def test_adalora_after_pruning(engines, tmp_path):
+    engine = engines("bert")
+    model = trained_model(
+        engine.model, config=configs("bert", engine.model, "text-classification")["adalora"]
+    )
+    names = [
+        name.removeprefix("base_model.model.") for name, _ in model.named_parameters() if "lora_E" in name
+    ]
+    kept = [[index % 3 < count for index in range(6)] for count in range(len(names))]  # The first keeps none.
+    model.peft_config["default"].rank_pattern = dict(zip(names, kept, strict=True))
+    model.save_pretrained(tmp_path)
+    Case(engine, "text-classification", tmp_path).check()
+
+
+@pytest.mark.parametrize("saved", ["tables", "modules"])
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_added_tokens(engines, tmp_path, family, saved):
+    engine, task = engines(family), tasks_of(family)[0]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(engine.model)
+    tokenizer.add_tokens(["<tool>", "zyxw"])
+
+    def resize(model):
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+
+    config = configs(family, engine.model, task)["lora"]
+    if saved == "modules":
+        config.modules_to_save = [EMBEDDING.get(family, "word_embeddings"), OUTPUT[family]]
+    make_adapter(engine.model, tmp_path, task, config=config, prepare=resize)
+    tokenizer.save_pretrained(tmp_path)
+    check_together(
+        engine, [Case(engine, task, tmp_path), Case(engine, task)], ["a <tool> zyxw [MASK]", TEXTS[0]]
+    )
+
+
+def test_a_copy_of_the_tokenizer_or_of_a_table_costs_nothing(engines, tmp_path):
+    engine = engines("llama", quantization="int8")
+    trained_model(engine.model, "text-generation").save_pretrained(tmp_path, save_embedding_layers=True)
+    transformers.AutoTokenizer.from_pretrained(engine.model).save_pretrained(tmp_path)
+    adapter = engine.engine._library.load(("a", engine.upload(tmp_path)))
+    assert (adapter.vocabulary, adapter.edits, adapter.nbytes, engine.report.notices) == (None, {}, 7168, ())
+
+
+def test_an_adapters_own_chat_template(engines, tmp_path):
+    engine = engines("llama")
+    make_adapter(engine.model, tmp_path, "text-generation")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(engine.model)
+    tokenizer.chat_template = (
+        "{% for m in messages %}\n{% if m.content == 'loop' %}{% for a in range(99999) %}{% for b in range(99999) %}"
+        "{% endfor %}{% endfor %}{% elif m.content == 'grow' %}{{ m.content * 10**10 }}"
+        "{% elif m.content == 'escape' %}{{ m.__class__.__mro__ }}{% endif %}"
+        "{% generation %}{{ m | tojson }}{{ eos_token }}{% endgeneration %}\n{% endfor %}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    digest = engine.upload(tmp_path)
+    for content in ("loop", "grow", "escape"):
+        with pytest.raises(InvalidInput, match="chat template failed"):
+            engine.ask("text-generation", Chat([{"role": "user", "content": content}]), digest=digest)
+    messages = [{"role": "user", "content": "héllo"}]
+    result = engine.ask(
+        "text-generation", Chat(messages), digest=digest, max_new_tokens=8, prompt_logprobs=True
+    )[0]
+    reference = Reference(engine.model, "text-generation", tmp_path)
+    assert [token.id for token in result.prompt] == reference.prompt_ids(messages)
+    assert result.text == reference.generate(messages, 8)
+
+
+def test_an_adapter_trained_on_the_bare_trunk(engines, tmp_path):
+    engine = engines("bert")
+    config = peft.LoraConfig(r=4, target_modules=["query", "dense"])
+    make_adapter(engine.model, tmp_path, "feature-extraction", config=config)
+    reference = Reference(engine.model, "fill-mask")
+    reference.model.bert = Reference(engine.model, "feature-extraction", tmp_path).model
+    Case(engine, "fill-mask", tmp_path, reference=reference).check()

@@ -1,0 +1,245 @@
+"""Every job ends exactly once, and one job's trouble is its own."""
+
+import contextlib
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loramux import errors
+from loramux.engine import resources
+from loramux.engine.runner import Runner
+from tests.support.engines import LocalEngine
+from tests.support.models import make_adapter
+from tests.support.parity import TEXTS, Case, check_together
+
+LONG = {"max_new_tokens": 4000, "ignore_eos": True, "stream": True}
+
+
+def wait_until(condition):
+    limit = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < limit
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def adapters(bases, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return [make_adapter(bases("llama"), folder / str(seed), "text-generation", seed) for seed in range(5)]
+
+
+ROOM_FOR_TWO = 16_000  # Each of the adapters above takes 7,168 bytes.
+
+
+def test_cancelling_frees_the_pages(engines):
+    engine = engines("llama")
+    call = engine.start("text-generation", "hello", num_return_sequences=2, **LONG)
+    call.next_event()
+    assert engine.engine.take_stats().kv_cache_usage_ratio > 0
+    engine.engine.cancel(call.job.id)
+    with pytest.raises(errors.Cancelled):
+        call.done()
+    stats = engine.engine.take_stats()
+    assert (stats.kv_cache_usage_ratio, stats.requests_running, call.events.qsize()) == (0, 0, 0)
+
+
+def test_deadlines_end_waiting_and_running_jobs_and_nothing_else(engines):
+    engine = engines("llama")
+    calls = [engine.start("text-generation", "hello", timeout=0.01, **LONG) for _ in range(100)]
+    patient = Case(engine, "text-generation").start(TEXTS[0])
+    for call in calls:
+        with pytest.raises(errors.DeadlineExceeded):
+            call.done()
+    patient()
+    assert engine.engine.take_stats().kv_cache_usage_ratio == 0
+
+
+@pytest.mark.parametrize("spill_bytes", [0, 20_000, 1 << 20])
+def test_five_adapters_share_room_for_two_under_steady_traffic_on_one(bases, adapters, spill_bytes):
+    with LocalEngine(
+        bases("llama"), adapter_cache_bytes=ROOM_FOR_TWO, adapter_spill_bytes=spill_bytes
+    ) as engine:
+        cases = [Case(engine, "text-generation", adapter) for adapter in adapters]
+        stop = threading.Event()
+
+        def steady():
+            while not stop.is_set():
+                engine.ask("text-generation", "hello", digest=cases[0].digest, max_new_tokens=5)
+                assert engine.engine.take_stats().adapter_bytes <= ROOM_FOR_TWO
+
+        with ThreadPoolExecutor(3) as pool:
+            users = [pool.submit(steady) for _ in range(3)]
+            try:
+                for _ in range(3):
+                    for check in [case.start(TEXTS[0]) for case in cases]:
+                        check()
+            finally:
+                stop.set()
+        assert [user.result() for user in users] == [None] * 3
+        assert engine.engine.take_stats().adapters_resident == 2
+        if spill_bytes == 1 << 20:
+            assert len(engine.fetched) < 10  # of at least 11 loads: the rest came back from local disk
+
+
+def test_a_slow_or_failed_load_holds_up_nobody_else(bases, adapters):
+    gate = threading.Event()
+
+    class SlowStore(LocalEngine):
+        @contextlib.contextmanager
+        def fetch(self, tenant, digest):
+            if digest == "slow":
+                gate.wait(60)
+                raise errors.Unavailable("The store is down.")
+            yield self.stored(digest)
+
+    with SlowStore(bases("llama")) as engine:
+        slow, hurried = (
+            engine.start("text-generation", "hi", digest="slow", timeout=t) for t in (None, 0.05)
+        )
+        Case(engine, "text-generation", adapters[0]).check()
+        with pytest.raises(errors.DeadlineExceeded):
+            hurried.done()
+        gate.set()
+        with pytest.raises(errors.Unavailable, match="store is down"):
+            slow.done()
+
+
+def test_a_stream_survives_its_adapter_being_deleted_and_crowded(bases, adapters):
+    with LocalEngine(bases("llama"), adapter_cache_bytes=ROOM_FOR_TWO) as engine:
+        cases = [Case(engine, "text-generation", adapter) for adapter in adapters]
+        options = {"digest": cases[0].digest, "max_new_tokens": 300, "ignore_eos": True}
+        undisturbed = engine.ask("text-generation", "hello", **options)[0].text
+        stream = engine.start("text-generation", "hello", stream=True, **options)
+        stream.next_event()
+        engine.engine.forget("a", cases[0].digest)
+        shutil.rmtree(engine.stored(cases[0].digest))
+        for check in [case.start(TEXTS[1]) for case in cases[1:]]:
+            check()
+        assert stream.result()[0].text == undisturbed == "".join(delta.token.text for delta in stream.deltas)
+        with pytest.raises(errors.InvalidAdapter):  # Neither memory nor the spill file still has it.
+            engine.ask("text-generation", "hello", **options)
+        engine.engine.forget("a", None)
+        assert engine.engine.take_stats().adapter_bytes == 0
+
+
+def test_a_repeated_prompt_is_run_once_for_each_tenant(engines):
+    engine, prompt = engines("llama"), list(range(10, 210))
+    texts, computed = set(), []
+    for tenant in ("first", "first", "second"):
+        engine.engine.take_stats()
+        texts.add(engine.ask("text-generation", prompt, tenant=tenant, max_new_tokens=5)[0].text)
+        computed.append(engine.engine.take_stats().observations["batch_tokens"][0])
+    assert computed == [200, 8, 200]
+    assert len(texts) == 1
+
+
+def test_bad_inputs_fail_alone(engines):
+    engine = engines("bert")
+    bad = {
+        "": "empty",
+        " \n": "empty",
+        None: "null",
+        "a \ud800 [MASK]": "surrogate",
+        "the " * 600 + "[MASK]": "603 tokens.*512",
+    }
+    with engine.paused():
+        calls = [(engine.start("fill-mask", "a [MASK]", text), cause) for text, cause in bad.items()]
+        good = Case(engine, "fill-mask").start(TEXTS[0])
+    for call, cause in calls:
+        with pytest.raises(errors.InvalidInput, match=f"Input 1: .*{cause}"):
+            call.done()
+    good()
+    with pytest.raises(errors.UnsupportedTask, match="fill-mask"):
+        engine.ask("text-classification", "hello")
+
+
+@pytest.mark.parametrize(
+    ("raised", "expected"),
+    [(torch.OutOfMemoryError(), errors.Overloaded), (ValueError(), errors.LoramuxError)],
+)
+def test_a_failed_step_fails_only_the_job_that_caused_it(engines, monkeypatch, raised, expected):
+    engine, run = engines("llama"), Runner.run
+
+    def fail_late(self, chunks):
+        outcomes = run(self, chunks)
+        if len(chunks) > 2 or any(chunk.sequence.request.job.tenant == "cause" for chunk in chunks):
+            raise raised
+        return outcomes
+
+    monkeypatch.setattr(Runner, "run", fail_late)
+    case = Case(engine, "text-generation")
+    with engine.paused():
+        checks = [case.start(text) for text in TEXTS]
+        cause = engine.start("text-generation", "hello", tenant="cause")
+    with pytest.raises(expected):
+        cause.done()
+    for check in checks:
+        check()
+
+
+@pytest.mark.parametrize("build", ["auto", "torch"])
+def test_an_adapter_that_overflows_fails_alone(engines, tmp_path, build):
+    engine = engines("llama", kernels=build)
+    folder = make_adapter(engine.model, tmp_path / "wild", "text-generation")
+    file = folder / "adapter_model.safetensors"
+    save_file({name: tensor * 1e30 for name, tensor in load_file(file).items()}, file)
+    neighbour = Case(
+        engine, "text-generation", make_adapter(engine.model, tmp_path / "tame", "text-generation")
+    )
+    digest = engine.upload(folder)
+    with engine.paused():
+        wild, check = engine.start("text-generation", TEXTS[2], digest=digest), neighbour.start(TEXTS[1])
+    with pytest.raises(errors.LoramuxError, match="not finite"):
+        wild.done()
+    check()
+    check_together(engine, [neighbour])  # on the pages that held NaN
+
+
+@pytest.mark.parametrize("trouble", ["dies", "stalls"])
+def test_when_the_loop_fails_callers_and_health_say_so(bases, monkeypatch, trouble):
+    gate = threading.Event()
+
+    def broken(self, chunks):
+        if trouble == "stalls":
+            gate.wait(60)
+        raise torch.AcceleratorError("the device is lost")
+
+    with LocalEngine(bases("bert"), stall_seconds=0.2) as engine:
+        monkeypatch.setattr(Runner, "run", broken)
+        calls = [engine.start("fill-mask", "a [MASK]") for _ in range(3)]
+
+        def unhealthy():
+            with contextlib.suppress(errors.Unavailable):
+                return engine.engine.check_health()
+            return True
+
+        wait_until(unhealthy)
+        for call in [*calls, engine.start("fill-mask", "a [MASK]")]:
+            with pytest.raises(errors.Unavailable):
+                call.done()
+        gate.set()
+
+
+def test_start_up_failures_are_one_clear_line(bases, tmp_path, monkeypatch):
+    damaged = shutil.copytree(bases("bert"), tmp_path / "damaged")
+    (damaged / "model.safetensors").write_bytes(b"nonsense")
+    mute = shutil.copytree(bases("bert"), tmp_path / "mute", ignore=shutil.ignore_patterns("tokenizer*"))
+    causes = {tmp_path / "absent": "does not exist", tmp_path: "not a transformers checkpoint"}
+    for model, cause in (causes | {damaged: "could not be loaded", mute: "tokenizer"}).items():
+        with pytest.raises(errors.StartupError, match=cause) as caught:
+            LocalEngine(model)
+        assert "\n" not in str(caught.value)
+    monkeypatch.setattr(resources, "_container_room", lambda: 1000)
+    with pytest.raises(errors.StartupError, match="Too little memory"):
+        LocalEngine(bases("bert"))
+
+
+def test_the_fingerprint_follows_the_weights_alone(engines, tmp_path):
+    usual = engines("bert").engine.info.fingerprint
+    with LocalEngine(shutil.copytree(engines("bert").model, tmp_path / "copy"), quantization="int8") as copy:
+        assert copy.engine.info.fingerprint == usual != engines("roberta").engine.info.fingerprint

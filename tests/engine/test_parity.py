@@ -1,0 +1,134 @@
+"""Mixed traffic gets what transformers and PEFT give each input alone."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from loramux.engine import kernels
+from tests.support.engines import LocalEngine
+from tests.support.models import make_adapter, tiny_base, usual_targets
+from tests.support.parity import TEXTS, Case, check_together, tasks_of
+from tests.support.reference import Reference
+
+FAMILIES = ["bert", "distilbert", "roberta", "gpt2", "llama"]
+BUILDS = ["torch", *kernels.available()]
+
+
+def mixed_cases(engine, family, folder):
+    cases = [Case(engine, tasks_of(family)[0])]
+    for seed, (task, rank) in enumerate(zip(tasks_of(family) * 2, [1, 5, 36, 128, 8, 3], strict=True)):
+        config = peft.LoraConfig(r=rank, lora_alpha=4, target_modules=usual_targets(engine.model))
+        adapter = make_adapter(
+            engine.model, folder / str(seed), task, seed, labels=2 + 3 * seed, config=config
+        )
+        cases.append(Case(engine, task, adapter, tenant=f"tenant-{seed % 3}"))
+    return cases
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_step_mixes_tenants_ranks_heads_tasks_and_the_bare_base(engines, tmp_path, family, build):
+    engine = engines(family, kernels=build, max_batch_tokens=4096)
+    cases = mixed_cases(engine, family, tmp_path)
+    engine.engine.take_stats()
+    check_together(engine, cases)
+    seen = engine.engine.take_stats().observations
+    assert (seen["batch_requests"][0], seen["batch_adapters"][0]) == (len(cases) * len(TEXTS), len(cases) - 1)
+
+
+@pytest.mark.parametrize("build", ["torch", "auto"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_chunked_prompts_and_preemption_change_nothing(engines, tmp_path, family, build):
+    engine = engines(
+        family, kernels=build, max_batch_tokens=23, kv_page_tokens=4, kv_cache_bytes=220_000, max_sequences=6
+    )
+    check_together(engine, mixed_cases(engine, family, tmp_path))
+    assert engine.engine.take_stats().kv_cache_usage_ratio == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_nf4_matches_peft_on_a_bitsandbytes_base(engines, tmp_path, family):
+    engine = engines(family, quantization="nf4")
+    heads = [
+        "pooler",
+        "cls",
+        "classifier",
+        "pre_classifier",
+        "score",
+        "lm_head",
+        "vocab_transform",
+        "vocab_projector",
+    ]
+    cases = []
+    for task in tasks_of(family):
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            llm_int8_skip_modules=[*heads, "bert.pooler"],
+        )
+        adapter = make_adapter(engine.model, tmp_path / task, task)
+        reference = Reference(engine.model, task, adapter, quantization_config=config, device_map="cpu")
+        quantized = [module for module in reference.model.modules() if type(module).__name__ == "Linear4bit"]
+        assert quantized
+        for module in quantized:  # Where it can, bitsandbytes would compute in bfloat16.
+            module.support_avx512bf16_for_cpu = False
+        cases.append(Case(engine, task, adapter, reference=reference))
+    check_together(engine, cases, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_int8_stays_close_and_ignores_neighbours(engines, tmp_path, family, build):
+    engine = engines(family, quantization="int8", kernels=build)
+    adapters = [make_adapter(engine.model, tmp_path / str(seed), seed=seed) for seed in range(3)]
+    cases = [Case(engine, "text-classification", adapter) for adapter in adapters]
+    check_together(engine, cases, tolerance=0.05)
+
+    alone = engine.ask("text-classification", TEXTS[0], digest=cases[0].digest)
+    with engine.paused():
+        calls = [
+            engine.start("text-classification", text, digest=case.digest) for case in cases for text in TEXTS
+        ]
+    assert [item["score"] for item in calls[0].result()] == pytest.approx(
+        [item["score"] for item in alone], abs=2e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "model_class"),
+    [
+        ("bert", "token-classification", transformers.AutoModelForTokenClassification),
+        ("distilbert", "text-classification", transformers.AutoModelForSequenceClassification),
+        ("gpt2", "text-classification", transformers.AutoModelForSequenceClassification),
+    ],
+)
+def test_a_fine_tuned_base_serves_its_own_head(tmp_path, family, task, model_class):
+    base = tiny_base(family, tmp_path / "base", model_class, num_labels=5, tie_word_embeddings=False)
+    with LocalEngine(base) as engine:
+        assert [name for name in engine.engine.info.tasks if name in tasks_of(family)] == [task]
+        check_together(
+            engine,
+            [Case(engine, task), Case(engine, task, make_adapter(base, tmp_path / "a", task, labels=5))],
+        )
+
+
+def test_special_tokens_in_the_text_are_read_as_transformers_reads_them(engines, tmp_path):
+    for family, text in [
+        ("gpt2", "one <|endoftext|> two<|endoftext|>"),
+        ("roberta", "one <pad> two"),
+        ("llama", "one<pad>"),
+    ]:
+        engine = engines(family)
+        case = Case(engine, "text-classification", make_adapter(engine.model, tmp_path / family))
+        check_together(engine, [case], [text, *TEXTS])
+
+
+def test_a_checkpoint_in_16_bits_is_served_in_32(bases, tmp_path):
+    transformers.AutoModelForCausalLM.from_pretrained(bases("llama"), dtype=torch.bfloat16).save_pretrained(
+        tmp_path
+    )
+    transformers.AutoTokenizer.from_pretrained(bases("llama")).save_pretrained(tmp_path)
+    with LocalEngine(tmp_path) as engine:
+        Case(engine, "text-generation").check()

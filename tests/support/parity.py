@@ -1,0 +1,70 @@
+"""Asks an engine and the reference the same question, and compares."""
+
+import pytest
+
+from tests.support.reference import Reference
+
+TEXTS = [
+    "the man went to the [MASK] . he bought a gallon of milk",
+    "where is my [MASK] ?",
+    "once upon a time there was a [MASK] in paris , and " + "nothing happened here today . " * 10,
+    "[MASK]",
+]
+NEW_TOKENS = 10
+
+
+def tasks_of(family):
+    decoder = family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "bloom")
+    return ["text-generation" if decoder else "fill-mask", "text-classification", "token-classification"]
+
+
+class Case:
+    """One model and task. `start` submits a text, and the function that it returns checks the answer."""
+
+    def __init__(self, engine, task, adapter=None, tenant="a", reference=None, uploaded=None):
+        self.engine, self.task, self.tenant = engine, task, tenant
+        self.digest = adapter and engine.upload(uploaded or adapter)
+        self.reference = reference or Reference(engine.model, task, adapter)
+
+    def start(self, text, tolerance=1e-4):
+        options = {
+            "token-classification": {"aggregation_strategy": "none", "ignore_labels": []},
+            "text-generation": {"max_new_tokens": NEW_TOKENS},
+        }.get(self.task, {})
+        call = self.engine.start(self.task, text, digest=self.digest, tenant=self.tenant, **options)
+        return lambda: self._compare(text, call.result(), tolerance)
+
+    def check(self, tolerance=1e-4):
+        for finish in [self.start(text, tolerance) for text in TEXTS]:
+            finish()
+
+    def _compare(self, text, result, tolerance):
+        if self.task == "text-classification":
+            scores = {int(item["label"].removeprefix("LABEL_")): item["score"] for item in result}
+            assert scores == pytest.approx(dict(enumerate(self.reference.classify(text))), abs=tolerance)
+        elif self.task == "token-classification":
+            expected = self.reference.token_probabilities(text)
+            assert result
+            for item in result:
+                row = expected[item["index"]]
+                assert item["score"] == pytest.approx(float(row.max()), abs=tolerance)
+                assert item["score"] == pytest.approx(float(row[int(item["entity"][6:])]), abs=tolerance)
+        elif self.task == "fill-mask":
+            for candidates, expected in zip(result, self.reference.fill_mask(text, top_k=50), strict=True):
+                assert [c["score"] for c in candidates] == pytest.approx(
+                    [p for _, p in expected[:5]], abs=tolerance
+                )
+                for candidate in candidates:
+                    assert candidate["score"] == pytest.approx(
+                        dict(expected)[candidate["token"]], abs=tolerance
+                    )
+        else:
+            assert [token.id for token in result[0].tokens] == self.reference.generate_ids(text, NEW_TOKENS)
+            assert result[0].text == self.reference.generate(text, NEW_TOKENS)
+
+
+def check_together(engine, cases, texts=TEXTS, tolerance=1e-4):
+    with engine.paused():
+        checks = [case.start(text, tolerance) for text in texts for case in cases]
+    for check in checks:
+        check()
