@@ -4,14 +4,13 @@ A record's message is an event's name, and its `extra` gives the fields. An exce
 and stack and without its message, which may quote the input that caused it.
 """
 
+import json
 import logging
 import os
 import sys
 import time
 import traceback
 from datetime import UTC, datetime
-
-import orjson
 
 # Ray keeps its workers' output in files. The launcher names a pipe here, and copies that to its own stderr.
 LOG_PIPE_VARIABLE = "LORAMUX_LOG_PIPE"
@@ -39,10 +38,7 @@ class JsonFormatter(logging.Formatter):
             frames = traceback.extract_tb(record.exc_info[2])[-_MAX_FRAMES:]
             line["exception"] = record.exc_info[0].__name__
             line["stack"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
-        try:
-            return orjson.dumps(line, default=repr, option=orjson.OPT_NON_STR_KEYS).decode()
-        except TypeError:  # A lone surrogate, or a number past 64 bits.
-            return orjson.dumps({name: ascii(value) for name, value in line.items()}).decode()
+        return json.dumps(line, default=repr, separators=(",", ":"))
 
 
 class RepeatLimit(logging.Filter):

@@ -162,7 +162,7 @@ class _Child:
 
     def stop(self, seconds: float) -> None:
         if self.stop_by is not None:
-            # `timeout` and `make` pass on a signal that the whole group has just had, so that is not a second.
+            # `timeout` and `make` pass on a signal that the whole group has just had, which is no second.
             if self.stop_by - time.monotonic() < seconds - 1:
                 raise _Stopped
             return
