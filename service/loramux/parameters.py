@@ -11,6 +11,8 @@ from typing import Any, Literal
 from loramux.errors import InvalidInput
 
 MAX_SEQUENCES = 128
+MAX_BEAMS = 16
+MAX_LABELS = 256
 MAX_ALTERNATIVES = 20
 MAX_CANDIDATES = 1000
 MAX_STOP_STRINGS = 64
@@ -27,6 +29,12 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
 class TextPair:
     text: str
     text_pair: str
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    question: str
+    context: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +58,10 @@ class FillMaskParameters:
 
 @dataclass(frozen=True, slots=True)
 class ClassificationParameters:
-    """Input: a text or a `TextPair`. Result: a list of `{label, score}`, best first."""
+    """Input: a text or a `TextPair`. Result: a list of `{label, score}`, best first.
+
+    `next-sentence-prediction` takes these too, with pairs only.
+    """
 
     top_k: int | None = None
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
@@ -80,7 +91,9 @@ class GenerationParameters:
     """Input: a text, a list of token ids or a `Chat`. Result: a list of `loramux.jobs.Generation`."""
 
     max_new_tokens: int | None = None  # refused if it does not fit; 0 only scores the prompt
-    default_new_tokens: int | None = 256  # used when no limit is given, cut to what fits; None is all that fits
+    default_new_tokens: int | None = (
+        256  # used when no limit is given, cut to what fits; None is all that fits
+    )
     max_length: int | None = None  # prompt and answer together
     truncate: int | None = None  # keep only the prompt's last tokens
     num_return_sequences: int = 1
@@ -97,6 +110,12 @@ class GenerationParameters:
     top_logprobs: int = 0  # how many `alternatives` each token carries
     prompt_logprobs: bool = False
     json_schema: dict[str, Any] | None = None  # the answer is JSON that fits it
+    # As transformers has them. On an encoder-decoder, None is the checkpoint's own setting.
+    min_new_tokens: int | None = None
+    no_repeat_ngram_size: int | None = None
+    num_beams: int | None = None  # encoder-decoders only; a stream then comes all at once, at the end
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
 
     def __post_init__(self) -> None:
         check_range("max_new_tokens", self.max_new_tokens, 0)
@@ -111,8 +130,75 @@ class GenerationParameters:
         check_range("presence_penalty", self.presence_penalty, -2, 2)
         check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         check_range("top_logprobs", self.top_logprobs, 0, MAX_ALTERNATIVES)
+        check_range("min_new_tokens", self.min_new_tokens, 0)
+        check_range("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, 64)
+        check_range("num_beams", self.num_beams, 1, MAX_BEAMS)
+        check_range("length_penalty", self.length_penalty, -10, 10)
         for bias in self.logit_bias.values():
             check_range("logit_bias", bias, -100, 100)
         check_range("the number of stop strings", len(self.stop), 0, MAX_STOP_STRINGS)
         for stop in self.stop:
             check_range("a stop string's length", len(stop), 1, MAX_STOP_CHARACTERS)
+
+
+@dataclass(frozen=True, slots=True)
+class RewritingParameters:
+    """For `summarization` and `translation`. Input: a text. Result: a list of `loramux.jobs.Generation`."""
+
+    generation: GenerationParameters = field(default_factory=GenerationParameters)
+    truncation: bool = False
+    prefix: str | None = None  # goes before the text; None is the checkpoint's own for the task
+    src_lang: str | None = None  # with `tgt_lang`, picks among the checkpoint's language pairs
+    tgt_lang: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AnsweringParameters:
+    """Input: a `Question`. Result: a list of `{answer, score, start, end}`, best first."""
+
+    top_k: int = 1
+    max_answer_len: int = 15  # tokens
+    max_seq_len: int | None = None  # tokens in a window; None is 384, or the model's window if smaller
+    doc_stride: int | None = None  # tokens that neighbouring windows share; None is up to 128
+    handle_impossible_answer: bool = False  # lets the empty answer compete
+    align_to_words: bool = True
+
+    def __post_init__(self) -> None:
+        check_range("top_k", self.top_k, 1, MAX_CANDIDATES)
+        check_range("max_answer_len", self.max_answer_len, 1)
+        check_range("max_seq_len", self.max_seq_len, 16)
+        check_range("doc_stride", self.doc_stride, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class ZeroShotParameters:
+    """Input: a text. Result: a list of `{label, score}`, best first."""
+
+    candidate_labels: list[str]
+    hypothesis_template: str = "This example is {}."
+    multi_label: bool = False
+    truncation: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("the number of `candidate_labels`", len(self.candidate_labels), 1, MAX_LABELS)
+        if "{}" not in self.hypothesis_template:
+            raise InvalidInput("`hypothesis_template` must hold {}, where each label goes.")
+        if not all(label.strip() for label in self.candidate_labels):
+            raise InvalidInput("`candidate_labels` holds an empty label.")
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingParameters:
+    """Input: a text, or token ids with their special tokens. Result: a list of floats."""
+
+    normalize: bool | None = None  # None is as the checkpoint's files say
+    truncate: bool = False
+    truncation_direction: Literal["left", "right"] = "right"  # the side that is cut
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionParameters:
+    """Input: a short text. Result: `{tokens, weights}`, where `weights[i][j]` is how much token i looks at j."""
+
+    layer: int = -1  # from 0, or negative from the end
+    head: int | None = None  # None is the mean of the heads

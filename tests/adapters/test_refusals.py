@@ -104,7 +104,7 @@ FAULTS = {
         lambda f: pickle_weights(f, lambda _: {"x": torch.ones(1).expand(10**6, 10**6)}),
         "far larger",
     ),
-    "a slow pattern": (setting(rank_pattern={r"(.|.|..)*(.|.)*(?<!y)(.|.)*\3\4\5x": 4}), "too long"),
+    "a slow pattern": (setting(rank_pattern={r"(?:.|.|..)*\d\d\d": 4}), "too long"),
     "a huge pattern": (setting(rank_pattern={"((a{999}){999}){999}": 4}), "too long"),
     "a broken pattern": (setting(alpha_pattern={"(": 4}), "invalid"),
     "NaN alpha": (setting(lora_alpha=float("nan")), "lora_alpha"),
