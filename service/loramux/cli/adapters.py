@@ -27,9 +27,7 @@ Model = Annotated[str, Argument(metavar="NAME[@VERSION]", help="An adapter, or o
 @app.command()
 def push(
     name: Name,
-    source: Annotated[
-        str, Argument(help="A folder, a zip or tar, or a Hub id: OWNER/NAME[/FOLDER][@REVISION].")
-    ],
+    source: Annotated[str, Argument(help="A folder, a zip or tar, or a Hub id such as owner/name.")],
     base: Annotated[str, Option(help="The server's name for the base, such as bert.")],
     labels: Labels = None,
     task: Annotated[str | None, Option(help="Which task the head is for, when the files do not say.")] = None,

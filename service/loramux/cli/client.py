@@ -88,15 +88,15 @@ class Client:
     def call(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
         return self.exchange(method, path, body, **options)[0]
 
-    def items(self, path: str) -> Iterator[Any]:
+    def items(self, path: str, page_size: int = 100) -> Iterator[Any]:
         """The items of every page."""
-        query: dict[str, str] = {}
+        query = {"page_size": page_size}
         while True:
             page = self.call("GET", path, params=query)
             yield from page["items"]
             if not page["next_page_token"]:
                 return
-            query = {"page_token": page["next_page_token"]}
+            query["page_token"] = page["next_page_token"]
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         with self.stream("POST", path, body | {"stream": True}) as response:

@@ -47,6 +47,7 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command. A failure is one line on standard error, and a status other than 0."""
+    terminal.prepare_output()
     try:
         status = app(arguments, prog_name="loramux", standalone_mode=False)
     except typer.TyperException as error:

@@ -1,5 +1,6 @@
 """Everything the commands print. Results go to standard output, and all else to standard error."""
 
+import io
 import json
 import re
 import sys
@@ -27,6 +28,12 @@ class DataOutput:
 
     def write(self, text: str, /) -> None:
         sys.stdout.write(harmless(text.replace("\r\n", "\n"), keep="\n\t") if sys.stdout.isatty() else text)
+
+
+def prepare_output() -> None:
+    """A pipe gets UTF-8 whatever the locale, and a terminal gets escapes for what it cannot show."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def harmless(value: object, keep: str = "") -> str:
@@ -63,8 +70,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, hea
         table.add_column(Text(harmless(column)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(harmless(_cell(value))) for value in row))
-    console = _out if _out.is_terminal else Console(width=_PIPE_WIDTH)
-    console.print(table)
+    if _out.is_terminal:
+        _out.print(table)
+        return
+    for line in Console(width=_PIPE_WIDTH).render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

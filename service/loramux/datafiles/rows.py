@@ -1,5 +1,6 @@
 """What every format is read into."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -47,7 +48,8 @@ class Row:
         if self.problem:
             raise BadRow(self.problem)
         value = self.cells.get(column)
-        if value is None or (isinstance(value, str) and not value.strip()):
+        is_nan = isinstance(value, float) and math.isnan(value)  # an empty cell that passed through pandas
+        if value is None or is_nan or (isinstance(value, str) and not value.strip()):
             raise BadRow(f"{column!r} is empty")
         if isinstance(value, CellError):
             raise BadRow(f"{column!r} holds the spreadsheet error {value}")

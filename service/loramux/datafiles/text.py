@@ -22,7 +22,8 @@ def open_text(path: Path, options: ReadOptions) -> TextIO:
     if not options.encoding and not codecs.lookup(encoding).name.startswith("utf"):
         options.notify(f"{path.name} is not Unicode, so it is read as {encoding}. --encoding names another.")
     try:
-        if "\0" in file.read(1024):
+        start = file.read(1024)
+        if start.count("\0") > max(1, len(start) // 10):
             raise InvalidInput(
                 f"{path.name} is not text. For UTF-16 with no byte-order mark, pass --encoding utf-16-le."
             )
@@ -43,7 +44,7 @@ def _encoding_of(path: Path) -> str:
 def _sample(path: Path) -> bytes:
     """The first stretch that is not ASCII, in whole characters."""
     with path.open("rb") as file:
-        sample = next((block for block in iter(lambda: file.read(256), b"") if not block.isascii()), b"")
+        sample = next((block for block in iter(lambda: file.read(256), b"") if not block.isascii()), b" ")
         while not sample[-4:].isascii() and (more := file.read(4)):
             sample += more
     return sample

@@ -1,5 +1,6 @@
 """Loads a base with the head that a task needs."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,6 +69,14 @@ def block_layers(model: Any) -> dict[str, Any]:
     """The linear layers of the transformer blocks, by their name within a block."""
     matches = ((_IN_A_BLOCK.fullmatch(name), layer) for name, layer in _linear_layers(model))
     return {match[1]: layer for match, layer in matches if match}
+
+
+def window_of(config: Any) -> float:
+    """The most tokens that the base takes. RoBERTa's positions begin after its padding index."""
+    with torch.device("meta"):
+        embeddings = getattr(transformers.AutoModel.from_config(config), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return getattr(config, "max_position_embeddings", math.inf) - (0 if padding is None else padding + 1)
 
 
 def has_fast_bf16() -> bool:

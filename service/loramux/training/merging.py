@@ -27,6 +27,7 @@ _TASKS_BY_CLASS_ENDING: dict[str, LabelledTask] = {
 }
 _HEAD = re.compile(r"(classifier(\.out_proj)?|score)\.weight")
 _TOKEN_TABLE = re.compile(r"(.*\.)?(word_embeddings|tok_embeddings|embed_tokens|wte|shared)\.weight")
+_WRAPPERS = re.compile(r"_orig_mod\.|\.(default|modules_to_save)(?=\.|$)")  # PEFT adds its own when it loads
 _PROBE = "The quick brown fox jumps over the lazy dog."
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays far below it, and a lost tensor goes far above
 
@@ -133,7 +134,9 @@ def _tokenizer(folder: Path, base: str) -> Any:
 def _with_adapter(
     model: Any, settings: Mapping[str, Any], tensors: Tensors, task: LabelledTask, base: str
 ) -> Any:
-    tensors = {re.sub(r"_orig_mod\.|\.default(?=\.|$)", "", name): tensor for name, tensor in tensors.items()}
+    tensors = {
+        _WRAPPERS.sub("", name): tensor for name, tensor in tensors.items() if ".original_module." not in name
+    }
     # PEFT fails on a module that is listed but was not saved, and on a null pattern.
     whole = {
         name for name in settings.get("modules_to_save") or [] if any(f"{name}." in key for key in tensors)
@@ -149,6 +152,10 @@ def _with_adapter(
     for name in ("init_lora_weights", "init_ia3_weights"):
         if fields.get(name) is False:  # a target with no tensors must do nothing
             fields[name] = True
+    for name in tensors:
+        twin = name.replace("_B", "_A") if re.search(r"lora_(embedding_)?B(\.weight)?$", name) else name
+        if twin not in tensors:  # PEFT would leave it random
+            raise InvalidAdapter(f"The adapter has {name} and lacks {twin}.")
     try:
         config = peft.PeftConfig.from_peft_type(**fields)
         if config.is_prompt_learning:
@@ -169,6 +176,7 @@ def _with_adapter(
 
 def _merged(model: Any) -> Any:
     """Where the output head shares the token table, a change to one must not reach the other."""
+    was_tied = getattr(model.config, "tie_word_embeddings", False)
     tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and id(layer.weight) in tables:
@@ -178,13 +186,12 @@ def _merged(model: Any) -> Any:
     except (RuntimeError, ValueError) as error:
         raise InvalidAdapter(f"PEFT cannot merge the adapter: {error}") from error
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is not None and getattr(model.config, "tie_word_embeddings", False):
-        if head.weight.equal(table.weight):
+    if head is not None and was_tied:
+        model.config.tie_word_embeddings = head.weight.equal(table.weight)
+        if model.config.tie_word_embeddings:
             head.weight = table.weight
-        else:
-            model.config.tie_word_embeddings = False
-            if getattr(head, "bias", None) is not None:  # BERT ties this too
-                head.bias = torch.nn.Parameter(head.bias.detach().clone())
+        elif head.bias is not None:  # BERT ties this too
+            head.bias = torch.nn.Parameter(head.bias.detach().clone())
     return model
 
 

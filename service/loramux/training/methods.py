@@ -42,6 +42,10 @@ def _config(base: LoadedBase, settings: TrainingSettings, steps: int) -> Any:
     # PEFT saves `classifier` and `score` by itself, but not a random pooler or `pre_classifier`.
     heads = sorted({_head_name(base.model, parameter) for parameter in base.untrained})
     common: dict[str, Any] = {"task_type": PEFT_TASK_TYPES[settings.task], "modules_to_save": heads or None}
+    if settings.uses_virtual_tokens:  # PEFT misses DistilBERT's names for these
+        common["token_dim"] = base.model.config.hidden_size
+        common["num_attention_heads"] = base.model.config.num_attention_heads
+        common["num_layers"] = base.model.config.num_hidden_layers
     if settings.method == "prompt-tuning":
         return peft.PromptTuningConfig(
             num_virtual_tokens=settings.virtual_tokens, prompt_tuning_init="SAMPLE_VOCAB", **common

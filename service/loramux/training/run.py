@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from loramux.datafiles.examples import Example
 from loramux.datafiles.rows import Notify
@@ -20,7 +21,9 @@ from loramux.errors import Cancelled, InvalidInput, UnsupportedTask
 from loramux.training.bases import has_fast_bf16, load_base, load_config, load_tokenizer
 from loramux.training.methods import with_adapter
 from loramux.training.objectives import OBJECTIVES, Objective
+from loramux.training.objectives.base import Item
 from loramux.training.output import Output
+from loramux.training.rank_budget import RankBudget
 from loramux.training.settings import TrainingSettings
 from loramux.training.splitting import split
 
@@ -70,19 +73,17 @@ def train(
         )
     steps = settings.steps(len(items))
     model = with_adapter(base, settings, steps)
+    if settings.uses_virtual_tokens:
+        _check_virtual_tokens(model, objective, items[0])
     trained_parameters, all_parameters = model.get_nb_trainable_parameters()
 
     supervisor = _Supervisor(output, on_step)
+    callbacks = [supervisor, RankBudget(output.resume_from)] if settings.method == "adalora" else [supervisor]
+    arguments = _arguments(settings, steps, output.checkpoints)
     trainer = transformers.Trainer(
-        model,
-        _arguments(settings, steps, output.checkpoints),
-        objective.collate,
-        items,
-        callbacks=[supervisor],
+        model, arguments, objective.collate, _in_order(items, settings, steps), callbacks=callbacks
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    if settings.uses_virtual_tokens:
-        _check_virtual_tokens(model, objective, items[0])
     before = _score(model, objective, held_out) if objective.starts_trained else {}
 
     output.begin()
@@ -103,6 +104,19 @@ def train(
     )
 
 
+def _in_order(items: list[Item], settings: TrainingSettings, steps: int) -> list[Item]:
+    """Every step's items: shuffled, with like lengths together for less padding.
+
+    Trainer's own grouping draws on the global generator, so a resumed run would get another order.
+    """
+    size, generator = settings.chosen_batch_size(), torch.Generator().manual_seed(settings.seed)
+    lengths = [len(item["input_ids"]) for item in items]
+    order: list[int] = []
+    while len(order) < steps * size:
+        order += LengthGroupedSampler(size, lengths=lengths, generator=generator)
+    return [items[index] for index in order]
+
+
 def _arguments(settings: TrainingSettings, steps: int, checkpoints: Path) -> Any:
     on_cuda = torch.cuda.is_available()
     return transformers.TrainingArguments(
@@ -115,7 +129,7 @@ def _arguments(settings: TrainingSettings, steps: int, checkpoints: Path) -> Any
         bf16=has_fast_bf16(),
         use_cpu=not on_cuda,
         dataloader_pin_memory=on_cuda,
-        train_sampling_strategy="group_by_length",  # less padding
+        train_sampling_strategy="sequential",
         seed=settings.seed,
         remove_unused_columns=False,
         label_names=["labels"],
@@ -133,7 +147,7 @@ def _score(model: Any, objective: Objective, examples: Sequence[Example]) -> Sco
         return objective.score(model, examples) if examples else {}
 
 
-def _check_virtual_tokens(model: Any, objective: Objective, item: dict[str, Any]) -> None:
+def _check_virtual_tokens(model: Any, objective: Objective, item: Item) -> None:
     """PEFT wraps any model, and on some the virtual tokens then fail or are ignored."""
     settings = objective.settings
     refusal = UnsupportedTask(
@@ -172,10 +186,6 @@ class _Supervisor(transformers.TrainerCallback):
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if model.active_peft_config.peft_type == "ADALORA":  # Trainer does not move its rank budget
-            model.base_model.update_and_allocate(state.global_step + 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         is_due = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from loramux.datafiles.rows import Notify
 from loramux.datafiles.scores import Scores
+from loramux.training.bases import window_of
 from loramux.training.settings import TrainingSettings
 
 Item = dict[str, Any]  # one row of a batch: lists of token ids, and labels
@@ -24,7 +25,7 @@ class Objective(ABC):
         self, settings: TrainingSettings, tokenizer: Any, config: Any, examples: Sequence[Any], notify: Notify
     ) -> None:
         self.settings, self.tokenizer, self.config, self.notify = settings, tokenizer, config, notify
-        window = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
+        window = window_of(config)
         window -= settings.virtual_tokens if settings.uses_virtual_tokens else 0
         self.max_length = int(min(window, settings.max_length or _DEFAULT_MAX_LENGTH))
         self.cut_rows: set[int] = set()

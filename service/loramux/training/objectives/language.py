@@ -62,7 +62,7 @@ class Generation(Objective):
             ids, labels = self._conversation(example)
         else:
             ids = self.tokenizer(example.text, verbose=False)["input_ids"]
-            ending = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+            ending = self._ending()
             if example.answer is None:
                 ids += ending
                 starts = range(0, len(ids) - 1, self.max_length - 1)
@@ -94,7 +94,14 @@ class Generation(Objective):
             token if any(low < end <= high for low, high in answers) else IGNORED
             for token, (_, end) in zip(encoding["input_ids"], encoding["offset_mapping"], strict=True)
         ]
-        return encoding["input_ids"], labels
+        end = max((at + 1 for at, label in enumerate(labels) if label != IGNORED), default=len(labels))
+        # Where the template ends a turn with no token of its own, nothing else would teach the model to stop.
+        has_ending = labels[end - 1] in self.tokenizer.added_tokens_decoder
+        ending = [] if has_ending else self._ending()
+        return encoding["input_ids"][:end] + ending, labels[:end] + ending
+
+    def _ending(self) -> list[int]:
+        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
     def _render(self, example: Conversation, turns: int, prompting: bool = False) -> str:
         if self.tokenizer.chat_template is None:

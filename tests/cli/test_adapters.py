@@ -1,0 +1,193 @@
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from tests.cli.invoking import Cli
+from tests.support.reference import Reference
+
+TEXT = "where is my card ?"
+
+
+def push(cli, source, *flags):
+    return cli.json("adapters", "push", "intent", source, "--base", "bert", *flags)
+
+
+def traffic(cli):
+    return cli.json("adapters", "show", "intent")["traffic"]
+
+
+def test_an_adapters_life(cli, classifiers):
+    assert "Pushed intent@1" in cli("adapters", "push", "intent", classifiers[0], "--base", "bert").ok
+    assert "already there" in cli("adapters", "push", "intent", classifiers[0], "--base", "bert").ok
+    assert push(cli, classifiers[1], "--no-activate")["version"] == 2
+    assert traffic(cli) == {"1": 100}
+
+    assert "10% to version 2" in cli("adapters", "route", "intent", "1=90", "2=10%").ok
+    assert "100" in cli("adapters", "route", "intent", "1=90").error
+    cli.json("adapters", "route", "intent", "2")
+    assert traffic(cli) == {"2": 100}
+    assert cli.json("adapters", "rollback", "intent")["traffic"] == {"1": 90, "2": 10}
+    assert "90% to version 1" in cli("adapters", "list").ok
+    assert "NA, 007, [bold]late[/bold]" in cli("adapters", "show", "intent").ok
+
+    changes = cli.json("adapters", "history", "intent")
+    assert len(changes) >= 5
+    assert cli.json("adapters", "history", "intent", "--limit", 2) == changes[:2]
+    assert changes[0]["action"] in cli("adapters", "history", "intent").ok
+
+    assert "traffic" in cli("adapters", "delete", "intent@2").error
+    cli.json("adapters", "route", "intent", "1")
+    assert cli("adapters", "delete", "intent@2").ok == "Deleted intent@2.\n"
+    cli.json("adapters", "delete", "intent")
+    assert cli.json("adapters", "list") == []
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "gztar"])
+def test_a_trainers_checkpoint_is_sent_without_its_extras(cli, classifiers, tmp_path, monkeypatch, form):
+    checkpoint = shutil.copytree(classifiers[0], tmp_path / "run" / "checkpoint-500")
+    (checkpoint / "optimizer.pt").write_bytes(bytes(100_000))
+    source = (
+        tmp_path / "run"
+        if form == "folder"
+        else shutil.make_archive(tmp_path / "packed", form, tmp_path, "run")
+    )
+    sent, send = [], httpx.Client.send
+
+    def recording(client, request, **options):
+        sent.append(request.read())
+        return send(client, request, **options)
+
+    monkeypatch.setattr(httpx.Client, "send", recording)
+    digest = push(cli, source)["digest"]
+    assert b"adapter_model.safetensors" in b"".join(sent)
+    assert b"optimizer.pt" not in b"".join(sent)
+    assert push(cli, classifiers[0])["digest"] == digest
+
+
+def test_several_checkpoints_are_listed(cli, classifiers, tmp_path):
+    for step, adapter in zip((500, 1000), classifiers, strict=True):
+        shutil.copytree(adapter, tmp_path / f"checkpoint-{step}")
+    assert (
+        "'checkpoint-500', 'checkpoint-1000'"
+        in cli("adapters", "push", "a", tmp_path, "--base", "bert").error
+    )
+
+
+def test_labels_task_and_notices(cli, classifiers, tmp_path):
+    folder = shutil.copytree(classifiers[0], tmp_path / "bare", ignore=shutil.ignore_patterns("config.json"))
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"task_type": None}))
+    command = ("adapters", "push", "intent", folder, "--base", "bert")
+    assert "task" in cli(*command).error
+    unnamed = cli(*command, "--task", "text-classification")
+    assert unnamed.ok and "Note: " in unnamed.err and "LABEL_0" in unnamed.err
+    assert push(cli, folder, "--task", "text-classification", "--labels", "a,b,Zoë")["labels"] == [
+        "a",
+        "b",
+        "Zoë",
+    ]
+
+
+def test_pull_gives_a_folder_that_peft_loads(cli, classifiers, base_paths, tmp_path):
+    push(cli, classifiers[0])
+    push(cli, classifiers[1], "--no-activate")
+    out = tmp_path / "pulled"
+
+    def answer(folder):
+        return Reference(base_paths["bert"], "text-classification", folder).classify(TEXT)
+
+    assert cli.json("adapters", "pull", "intent", "--out", out)["version"] == 1
+    assert answer(out) == answer(classifiers[0])
+    assert "--overwrite" in cli("adapters", "pull", "intent@2", "--out", out).error
+    cli.json("adapters", "pull", "intent@2", "--out", out, "--overwrite")
+    assert answer(out) == answer(classifiers[1])
+    assert json.loads((out / "config.json").read_text())["id2label"]["1"] == "007"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The Hub's routes for one repository, acme/intent."""
+
+    COMMIT = "c" * 40
+
+    def __init__(self, files, fetched, *arguments):
+        self.files, self.fetched = files, fetched
+        super().__init__(*arguments)
+
+    def do_GET(self):
+        name = self.path.removeprefix(f"/acme/intent/resolve/{self.COMMIT}/")
+        if self.path.startswith("/api/models/acme/intent"):
+            siblings = [{"rfilename": name} for name in self.files]
+            body = json.dumps({"id": "acme/intent", "sha": self.COMMIT, "siblings": siblings}).encode()
+        elif name in self.files:
+            self.fetched.add(name)
+            body = self.files[name]
+        else:
+            body = b""
+        self.send_response(200 if body else 404)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Repo-Commit", self.COMMIT)
+        self.send_header(*(("ETag", sha256(body).hexdigest()) if body else ("X-Error-Code", "RepoNotFound")))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_hub_id_is_fetched_by_the_client(cli, server, tenant, classifiers, tmp_path):
+    files = {f"v2/{path.name}": path.read_bytes() for path in classifiers[0].iterdir()}
+    fetched = set()
+    hub = ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Hub, files | {"v2/optimizer.pt": b"x"}, fetched)
+    )
+    threading.Thread(target=hub.serve_forever, daemon=True).start()
+    # huggingface_hub reads these when it is imported, so the command needs a process of its own.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+
+    def run(source):
+        command = [
+            sys.executable,
+            "-m",
+            "loramux",
+            "adapters",
+            "push",
+            "intent",
+            source,
+            "--base",
+            "bert",
+            "--json",
+        ]
+        command += ["--url", server.url, "--key", tenant.key]
+        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+
+    try:
+        pushed, missing = run("acme/intent/v2@main"), run("acme/absent")
+    finally:
+        hub.shutdown()
+        hub.server_close()
+    assert pushed.returncode == 0, pushed.stderr
+    assert json.loads(pushed.stdout)["digest"] == push(cli, classifiers[0])["digest"]
+    assert fetched == files.keys() - {"v2/README.md"}
+    assert missing.returncode == 1 and "neither a path here nor a Hub repository" in missing.stderr
+
+
+def test_refusals_are_one_line(cli, server, classifiers, tmp_path):
+    assert "--key or set LORAMUX_KEY" in Cli(server.url)("adapters", "list").error
+    assert "key" in Cli(server.url, "wrong")("adapters", "push", "a", classifiers[0], "--base", "bert").error
+    assert "absent" in cli("adapters", "push", "a", classifiers[0], "--base", "absent").error
+    assert "is not there" in cli("adapters", "push", "a", tmp_path / "absent", "--base", "bert").error
+    assert "[b]x" in cli("adapters", "show", "[b]x").error
+    assert "not as loramux does" in cli("adapters", "list", "--url", server.metrics_url).error

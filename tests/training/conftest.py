@@ -1,0 +1,37 @@
+import functools
+
+import pytest
+
+from tests.cli.invoking import Cli
+
+
+@pytest.fixture
+def cli(server, tenant):
+    return Cli(server.url, tenant.key)
+
+
+@pytest.fixture(scope="session")
+def base_of(base_paths, tmp_path_factory):
+    """A tiny base by family. `bert` and `llama` are the ones that the shared server has."""
+    from tests.support.models import tiny_base
+    from tests.training.samples import tiny_t5
+
+    @functools.cache
+    def base(family):
+        if family in base_paths:
+            return base_paths[family]
+        folder = tmp_path_factory.mktemp(family)
+        return tiny_t5(folder) if family == "t5" else tiny_base(family, folder)
+
+    return base
+
+
+@pytest.fixture(autouse=True)
+def one_thread(request):
+    """Tiny models gain nothing from a second thread, and lose much when a core is busy."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if request.node.get_closest_marker("large") else 1)
+    yield
+    torch.set_num_threads(threads)
