@@ -14,7 +14,7 @@ from schemathesis import GenerationMode
 
 from loramux.store.records import DEFAULT_TENANT
 from tests.api.rpcs import METHODS, Rpcs
-from tests.api.zoo import MASKED
+from tests.api.zoo import CHAT, MASKED
 
 FUZZING = settings(
     max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +22,7 @@ FUZZING = settings(
 CHECKS = ["status_code_conformance", "content_type_conformance", "response_schema_conformance"]
 # Random names would only ever find 404, so most requests are aimed at things that exist.
 MODELS = {"fill": "filler", "token": "entities", "classif": "intent", "generat|complet": "writer"}
+INPUTS = {"inputs": MASKED, "prompt": MASKED, "messages": CHAT}
 TIMEOUT_SECONDS = 0.5  # a valid request may ask for a great deal of work
 
 
@@ -59,6 +60,11 @@ def test_generated_rest_requests(server, victim):
                 case.path_parameters.update({k: v for k, v in names.items() if k in case.path_parameters})
                 if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
                     case.body["model"] = names["model"]
+            if stray < 3 and isinstance(case.body, dict):
+                case.body.update({k: v for k, v in INPUTS.items() if k in case.body})
+                optional = [name for name in case.body if name not in (*INPUTS, "model", "name", "weights")]
+                for name in optional[stray:]:  # with many random fields, one is always out of range
+                    del case.body[name]
             assume(case.path_parameters.get("name") != DEFAULT_TENANT)  # the server is shared
             headers = {
                 "Authorization": f"Bearer {server.admin_key if is_admin else victim.key}",

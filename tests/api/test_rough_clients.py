@@ -1,9 +1,11 @@
 """Clients that stall, trickle, flood or leave, against a server whose patience is one second."""
 
 import contextlib
+import gc
 import queue
 import socket
 import time
+import tracemalloc
 
 import grpc
 import httpx
@@ -125,6 +127,27 @@ def test_an_offer_to_upgrade_does_not_lose_the_body(scripted):
     received = read_until_dropped(connection)
     assert b"Reached the gateway." in received
     assert b"200 OK" in received
+
+
+def test_refused_bodies_are_freed_without_the_cycle_collector(scripted, scripted_channel):
+    megabyte = 1 << 20
+    damaged, wrong = b'{"inputs": "' + b"a" * 4 * megabyte, b'{"input": "%b"}' % (b"a" * 4 * megabyte)
+    request = inference_pb2.GenerateRequest(prompt="a" * 4 * megabyte, messages=[{}])
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            for body in (damaged, wrong):
+                with connect(scripted) as connection:
+                    connection.sendall(post(body))
+                    assert connection.recv(12) == b"HTTP/1.1 400"
+            with pytest.raises(grpc.RpcError, match="exactly one"):
+                InferenceServiceStub(scripted_channel).Generate(request)
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/loramux/api/*")])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert sum(trace.size for trace in held.traces) < 10 * megabyte  # the last call may still be ending
 
 
 def test_grpc_calls_that_stall_while_sending_end(scripted, scripted_channel):

@@ -55,6 +55,8 @@ def message_of(error: errors.LoramuxError) -> str:
 def presentable(error: Exception, request_id: str) -> errors.LoramuxError:
     """Logs an unexpected exception and hides it from the caller."""
     if isinstance(error, errors.LoramuxError):
+        # Its frames hold the request's body in a cycle, which would keep it until the next collection.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         return error
     logger.error("Request %s failed unexpectedly", request_id, exc_info=error)
     return errors.LoramuxError(f"The server failed unexpectedly. Its log has the cause under {request_id}.")
