@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from tests.cluster.services import S3, Postgres
     from tests.support.server import Server, Tenant
 
 
@@ -34,3 +35,21 @@ def server(base_paths: dict[str, Path], tmp_path_factory: pytest.TempPathFactory
 def tenant(server: Server) -> Tenant:
     """A new tenant of the shared server, with a key that has both scopes."""
     return server.new_tenant()
+
+
+@pytest.fixture(scope="session")
+def postgres() -> Iterator[Postgres]:
+    """Skips where PostgreSQL is not installed, unless LORAMUX_REQUIRE_SERVICES=1."""
+    from tests.cluster.services import Postgres
+
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def s3() -> Iterator[S3]:
+    """SeaweedFS. Skips where `weed` is not on the PATH, unless LORAMUX_REQUIRE_SERVICES=1."""
+    from tests.cluster.services import S3
+
+    with S3() as running:
+        yield running

@@ -72,7 +72,7 @@ def main(port: str, cores: str, model: str, first_adapter: str) -> None:
         serve.start(
             http_options={"host": "127.0.0.1", "port": int(port)}, logging_config={"enable_access_log": False}
         )
-        # Batches split by model are tiny, and a replica for each core runs those faster than threads do.
+        # Batches split by model are too small to share among threads, so each core gets a replica.
         deployment = MultiplexedClassifier.options(num_replicas=int(cores), ray_actor_options={"num_cpus": 1})
         serve.run(deployment.bind(model, Path(first_adapter).parent, labels))
         stop.wait()

@@ -15,6 +15,7 @@ from loramux.store.catalog import open_catalog
 from loramux.store.records import Limits
 from loramux.store.vault import open_vault
 from tests.gateway.toy import ToyEngine, write_adapter
+from tests.support.server import files_under
 
 ADMIN_KEY = "admin-key"
 ADMIN = Caller(None, ("admin",), "admin")
@@ -122,7 +123,7 @@ class Rig:
         return await User.of(self.gateway, issued.secret)
 
     def blobs(self):
-        return sorted(path for path in (self.config.data_dir / "blobs").rglob("*") if path.is_file())
+        return files_under(self.config.data_dir / "blobs")
 
 
 @dataclasses.dataclass

@@ -2,13 +2,14 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.models import make_adapter
 from tests.support.reference import Reference
-from tests.support.server import wait_for
+from tests.support.server import files_under, wait_for
 
 TEXT = "My card has not arrived."
 PROMPT = "Once upon a time"
@@ -34,7 +35,7 @@ def classify(tenant, model):
 
 
 def files_of(server, tenant):
-    return list((server.data_dir / "blobs" / "tenants" / tenant.id).rglob("*.zip"))
+    return files_under(server.data_dir / "blobs" / "tenants" / tenant.id)
 
 
 def test_fifty_swaps_under_load_fail_nothing_and_every_answer_is_its_versions(tenant, classifiers):
@@ -141,6 +142,7 @@ def test_two_hundred_cycles_leave_no_memory_disk_or_series(server, tenant, class
             sum(each.num_fds() for each in replicas),
         )
 
+    time.sleep(1.5)  # for engines to report what earlier tests loaded
     resident = server.metric("adapters_resident", base="bert")
     series, memory, descriptors = cycle(40)
     later_series, later_memory, later_descriptors = cycle(160)

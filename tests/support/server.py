@@ -55,6 +55,11 @@ def wait_for(condition: Callable[[], T], seconds: float = 30, what: str = "") ->
     return value
 
 
+def files_under(folder: Path) -> list[Path]:
+    """Unlike `rglob`, this copes with folders that are removed meanwhile."""
+    return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
 def living(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
     alive = []
     for process in processes:

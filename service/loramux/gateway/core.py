@@ -138,8 +138,11 @@ class Gateway:
 
     async def close(self) -> None:
         """Fail whatever is still running, and let go of engines and the catalog."""
+        loops, self._loops = self._loops, []
+        if not loops:
+            return
         self.draining = True
-        for task in filter(None, [*self._loops, self._examples]):
+        for task in filter(None, [*loops, self._examples]):
             task.cancel()
         await asyncio.gather(*(pool.close() for pool in self._pools.values()))
         await self._janitor.close()

@@ -1,0 +1,45 @@
+"""Stores written by earlier releases must go on opening. Add a fixture for each schema, and never change one."""
+
+import shutil
+
+import pytest
+
+from loramux.errors import NotFound, PermissionDenied
+from loramux.store.records import Limits
+from loramux.store.schema import SCHEMA_VERSION
+from tests.gateway.rig import ADMIN, Rig, User
+from tests.support.server import ROOT
+
+STORES = sorted((ROOT / "tests" / "fixtures").glob("store-*"))
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+def test_this_schema_has_a_fixture():
+    assert STORES[-1].name == f"store-{SCHEMA_VERSION}"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("store", STORES, ids=lambda store: store.name)
+async def test_a_released_store_opens_and_serves(store, tmp_path):
+    async with Rig(shutil.copytree(store, tmp_path / "data")) as rig:
+        owner, runner = [await User.of(rig.gateway, key) for key in ("fixture-owner", "fixture-runner")]
+        assert [tenant.name for tenant in (await rig.gateway.tenants.list(ADMIN)).items] == ["acme"]
+        assert owner.caller.tenant.limits == Limits(weight=3, max_adapters=10)
+        assert [await runner.ask(f"intent@{number}") for number in (2, 3)] == [
+            ("intent@2", "two"),
+            ("intent@3", "three"),
+        ]
+        with pytest.raises(PermissionDenied):
+            await runner.traffic("intent")
+        with pytest.raises(NotFound):
+            await owner.ask("retired")
+
+        assert await owner.traffic("intent") == {2: 90, 3: 10}
+        assert len((await rig.gateway.adapters.history(owner.caller, "intent")).items) == 5
+        assert (await rig.gateway.adapters.rollback(owner.caller, "intent")).traffic == {3: 100}
+        assert not (await owner.upload("intent", "two")).created  # The same files still have the same digest.
+        assert (await owner.upload("retired", "again")).version.version == 2
