@@ -55,7 +55,7 @@ REFUSED = [
     (FILL, {"inputs": MASKED, "parameters": {"top_k": 10**9}}, "`top_k` must be between"),
     (TAG, {"inputs": "a", "parameters": {"aggregation_strategy": "best"}}, "'average' or 'max'"),
     (GENERATE, generating(adapter_id="other"), "`parameters.adapter_id` is not supported."),
-    (GENERATE, generating(num_beams=4), "`parameters.num_beams` is not supported, except as 1."),
+    (GENERATE, generating(num_beams=4), "`num_beams`"),
     (GENERATE, generating(typical_p=0.5), "`parameters.typical_p`"),
     (GENERATE, generating(truncation=True), "Use `truncate`."),
     (GENERATE, generating(temperature=math.nan), "`parameters.temperature` must be a finite number"),

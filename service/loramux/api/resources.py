@@ -101,6 +101,8 @@ class Model(Resource):
     quantization: str | None
     device: str | None
     max_model_len: int | None
+    weight_bytes: int | None
+    """What the base's weights take in memory, as quantized."""
 
     @classmethod
     def of(cls, model: types.Model, **more: Any) -> Self:
@@ -116,5 +118,6 @@ class Model(Resource):
             quantization=info.quantization if info else None,
             device=info.device if info else None,
             max_model_len=info.window if info else None,
+            weight_bytes=info.weight_bytes if info else None,
             **more,
         )

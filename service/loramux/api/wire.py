@@ -53,6 +53,15 @@ class Wire(BaseModel):
         except ValidationError as error:
             raise InvalidInput(_explain(error.errors(include_url=False), data)) from None
 
+    def joined_with(self, name: str) -> Self:
+        """For options that may stand here or inside the field `name`: a copy that has them all here."""
+        inner = getattr(self, name)
+        values = given(**dict(inner)) if inner else {}
+        for option, value in values.items():
+            if getattr(self, option) not in (None, value):
+                raise InvalidInput(f"`{option}` has one value inside `{name}` and another beside it.")
+        return self.model_copy(update=values)
+
 
 @functools.cache
 def _field_names(kind: type[Wire]) -> frozenset[str]:

@@ -26,7 +26,7 @@ class Job(Generic[T]):
     """One input, and then its result or why it has none."""
 
     source: T
-    input: Any = None  # a list of messages is a conversation
+    input: Any = None  # a list is a conversation; a tuple is several inputs, whose results come as a list
     result: Any = None
     problem: str | None = None
     seconds: float = 0  # that its request took
@@ -98,6 +98,10 @@ class Sender:
             (messages,) = inputs
             answer, seconds = self._post(*tasks.chat_request(self.model, messages, self._parameters))
             return [tasks.chat_result(answer)], seconds
+        if isinstance(inputs[0], tuple):
+            (together,) = inputs
+            results, seconds = self._ask(list(together))
+            return [results], seconds
         return self._post(*tasks.request(self._task, self.model, inputs, self._parameters))
 
     def _post(self, path: str, body: Any) -> tuple[Any, float]:
@@ -129,8 +133,8 @@ def _batches(jobs: Iterable[Job[T]], size: int) -> Iterator[list[Job[T]]]:
     for job in jobs:
         batch.append(job)
         characters += len(str(job.input))
-        # The chat route takes one conversation at a time.
-        if len(batch) == size or characters > _BATCH_CHARACTERS or isinstance(job.input, list):
+        # The chat route takes one conversation at a time, and a tuple is a request by itself.
+        if len(batch) == size or characters > _BATCH_CHARACTERS or isinstance(job.input, list | tuple):
             yield batch
             batch, characters = [], 0
     if batch:

@@ -13,19 +13,23 @@ from loramux.cli import options, tasks, terminal
 from loramux.cli.batches import Job, Sender
 from loramux.cli.client import Client, route
 from loramux.cli.measures import Case, Measure, measure_for
-from loramux.datafiles.examples import LabelledTask, LabelledText, TaggedSentence, read_examples
+from loramux.datafiles.examples import LabelledTask, LabelledText, ScoredTask, TaggedSentence, read_examples
 from loramux.datafiles.scores import Scores
 from loramux.datafiles.tags import spans_of
 from loramux.errors import InvalidInput
 
 BOUND_MISSED = 3  # the exit status; 1 is an error and 2 a wrong command
 _ROWS_SHOWN = 20
+# Tasks whose labels are not those of an adapter's head.
+_LABELS = {"next-sentence-prediction": ["IsNext", "NotNext"], "zero-shot-classification": []}
 
 
 def evaluate(
     model: Annotated[str, Argument(help="A base, an adapter or adapter@version.")],
-    data: Annotated[Path, Option(help="A labelled file, as `train` takes.")],
-    task: Annotated[LabelledTask | None, Option(help="When the model can do several.")] = None,
+    data: Annotated[Path, Option(help="A labelled file.")],
+    task: Annotated[
+        ScoredTask | None, Option("--task", metavar="TASK", help="When the model can do several.")
+    ] = None,
     against: Annotated[str | None, Option(help="Another model to compare with, row by row.")] = None,
     at_least: Annotated[
         list[str] | None,
@@ -64,7 +68,7 @@ def evaluate(
         task = task or _only_task(model, descriptions[0]["tasks"])
         examples = read_examples(data, task, reading, skip_bad_rows)
         for name, description in zip(names, descriptions, strict=True):
-            _check_labels(name, description["labels"], examples)
+            _check_labels(name, _LABELS.get(task, description["labels"]), examples)
         measure = measure_for(task, examples)
         parameters = measure.parameters | tasks.parse_parameters(parameter)
         senders = [Sender(client, task, name, parameters, retry_seconds) for name in names]
@@ -92,7 +96,9 @@ def evaluate(
 
 
 def _only_task(model: str, served: list[str]) -> Any:
-    fitting = [task for task in served if task in get_args(LabelledTask)]
+    """What the model was made for. Most can also give vectors, and some can do more on the side."""
+    fitting = [task for task in served if task in (*get_args(LabelledTask), "question-answering")]
+    fitting = fitting or [task for task in served if task in get_args(ScoredTask)]
     if len(fitting) != 1:
         raise InvalidInput(
             f"{model} does {', '.join(served) or 'nothing until it has loaded'}. Choose with --task."

@@ -9,7 +9,15 @@ from typing import Any
 
 from loramux.cli import tasks
 from loramux.datafiles import scores
-from loramux.datafiles.examples import Conversation, LabelledTask, LabelledText, TaggedSentence, Text
+from loramux.datafiles.examples import (
+    AnsweredQuestion,
+    Conversation,
+    LabelledText,
+    RatedPair,
+    ScoredTask,
+    TaggedSentence,
+    Text,
+)
 from loramux.datafiles.tags import Span
 
 _MULTI_LABEL_THRESHOLD = 0.5
@@ -31,9 +39,13 @@ class Measure:
     show: Callable[[Case, Any], Any] = lambda case, prediction: prediction
 
 
-def measure_for(task: LabelledTask, examples: Sequence[Any]) -> Measure:
-    if task == "text-classification":
-        return _classification(examples)
+def measure_for(task: ScoredTask, examples: Sequence[Any]) -> Measure:
+    if isinstance(examples[0], LabelledText):
+        return _classification(task, examples)
+    if task == "question-answering":
+        return _question_answering(examples)
+    if task == "feature-extraction":
+        return _similarity(examples)
     if task == "token-classification":
         return _tagging(examples)
     if task == "fill-mask":
@@ -43,7 +55,7 @@ def measure_for(task: LabelledTask, examples: Sequence[Any]) -> Measure:
     return _answers(task, examples)
 
 
-def _classification(examples: Sequence[LabelledText]) -> Measure:
+def _classification(task: ScoredTask, examples: Sequence[LabelledText]) -> Measure:
     has_lists = any(len(example.labels) != 1 for example in examples)
 
     def prediction(result: list[Any]) -> list[str]:
@@ -51,11 +63,40 @@ def _classification(examples: Sequence[LabelledText]) -> Measure:
             return sorted(item["label"] for item in result if item["score"] >= _MULTI_LABEL_THRESHOLD)
         return [result[0]["label"]]
 
-    task = tasks.TASKS["text-classification"]
+    parameters: tasks.Parameters = {}
+    if task == "zero-shot-classification":
+        candidates = sorted({label for example in examples for label in example.labels})
+        parameters = {"candidate_labels": candidates, "multi_label": has_lists}
+    as_input = tasks.TASKS[task].input
     return Measure(
-        [Case(example, task.input(example.text, example.pair), list(example.labels)) for example in examples],
+        [Case(example, as_input(example.text, example.pair), list(example.labels)) for example in examples],
         prediction,
         lambda cases, predicted: scores.classification_scores([case.expected for case in cases], predicted),
+        parameters,
+    )
+
+
+def _question_answering(examples: Sequence[AnsweredQuestion]) -> Measure:
+    task = tasks.TASKS["question-answering"]
+    return Measure(
+        [
+            Case(example, task.input(example.question, example.context), example.answers)
+            for example in examples
+        ],
+        lambda result: task.cells(result)[0],
+        lambda cases, predicted: scores.span_scores([case.expected for case in cases], predicted),
+        {"handle_impossible_answer": any("" in example.answers for example in examples)},
+    )
+
+
+def _similarity(examples: Sequence[RatedPair]) -> Measure:
+    """How well the cosine of two texts' vectors follows the file's rating."""
+    return Measure(
+        [Case(example, (example.text, example.pair), example.similarity) for example in examples],
+        lambda vectors: sum(first * second for first, second in zip(*vectors, strict=True)),
+        lambda cases, predicted: scores.similarity_scores([case.expected for case in cases], predicted),
+        {"normalize": True},
+        lambda case, value: f"{value:.2f}",
     )
 
 
@@ -112,7 +153,7 @@ def _perplexity(examples: Sequence[Text]) -> Measure:
     )
 
 
-def _answers(task: LabelledTask, examples: Sequence[Text | Conversation]) -> Measure:
+def _answers(task: ScoredTask, examples: Sequence[Text | Conversation]) -> Measure:
     cases = [
         Case(example, example.messages[:-1], example.messages[-1]["content"])
         if isinstance(example, Conversation)

@@ -70,7 +70,9 @@ def run(
     for complaint, applies in misplaced.items():
         if applies:
             raise InvalidInput(complaint)
-    parameters = _parameters(task, parameter, labels, top_k, max_new_tokens)
+    parameters = _parameters(parameter, labels, top_k, max_new_tokens)
+    if task == "zero-shot-classification" and "candidate_labels" not in parameters:
+        raise InvalidInput(f"{task} needs labels to choose from: pass --labels a,b,c.")
 
     with Client(url, key) as client:
         if file is None:
@@ -110,17 +112,16 @@ def models(
 
 
 def _parameters(
-    task: TaskName,
-    settings: list[str] | None,
-    labels: str | None,
-    top_k: int | None,
-    max_new_tokens: int | None,
+    settings: list[str] | None, labels: str | None, top_k: int | None, max_new_tokens: int | None
 ) -> Parameters:
-    parameters = tasks.parse_parameters(settings)
-    if max_new_tokens is not None:
-        parameters = tasks.with_token_limit(task, parameters, max_new_tokens)
-    named = {"candidate_labels": options.label_names(labels), "top_k": top_k}
-    return parameters | {name: value for name, value in named.items() if value is not None}
+    named = {
+        "candidate_labels": options.label_names(labels),
+        "top_k": top_k,
+        "max_new_tokens": max_new_tokens,
+    }
+    return tasks.parse_parameters(settings) | {
+        name: value for name, value in named.items() if value is not None
+    }
 
 
 def _run_one(
@@ -129,23 +130,22 @@ def _run_one(
     if chat:
         path, body = tasks.chat_request(model, [{"role": "user", "content": inputs}], parameters)
     else:
-        path, body = tasks.request(
-            task, model, inputs if as_json or task == "text-generation" else [inputs], parameters
-        )
+        path, body = tasks.request(task, model, inputs, parameters)
 
     if as_json:
         terminal.print_json(client.call("POST", path, body))
-    elif task != "text-generation":
-        shown = TASKS[task].display(client.call("POST", path, body)[0])
-        if isinstance(shown, str):
-            terminal.say(shown)
-        else:
-            terminal.print_table(*shown)
-    elif parameters.keys() & {"n", "num_return_sequences", "return_full_text"}:
-        answer = client.call("POST", path, body)
-        terminal.say(str(TASKS[task].display(tasks.chat_result(answer) if chat else answer)))
-    else:
+    elif tasks.streams(task, parameters):
         for event in client.events(path, body):
             piece = event["choices"][0]["delta"].get("content") if chat else event["token"]["text"]
             terminal.say(piece or "", end="")
         terminal.say("")
+    else:
+        if chat:
+            result = tasks.chat_result(client.call("POST", path, body))
+        else:  # As a list, the answer has one shape whatever the task.
+            (result,) = client.call("POST", path, body | {"inputs": [inputs]})
+        shown = TASKS[task].display(result)
+        if isinstance(shown, str):
+            terminal.say(shown)
+        else:
+            terminal.print_table(*shown)

@@ -43,8 +43,7 @@ class Task:
 
 def request(task: TaskName, model: str, inputs: Any, parameters: Parameters) -> tuple[str, dict[str, Any]]:
     """A path and a body."""
-    options = parameters if task == "feature-extraction" else {"parameters": parameters}
-    return route("models", model, task), options | {"inputs": inputs}
+    return route("models", model, task), {"inputs": inputs, "parameters": parameters}
 
 
 def chat_request(
@@ -63,12 +62,12 @@ def chat_result(answer: dict[str, Any]) -> list[dict[str, str]]:
     return [{"generated_text": choice["message"]["content"]} for choice in answer["choices"]]
 
 
-def with_token_limit(task: TaskName, parameters: Parameters, max_new_tokens: int) -> Parameters:
-    limit = {"max_new_tokens": max_new_tokens}
-    if task in ("summarization", "translation"):
-        given = parameters.get("generate_parameters", {})
-        return parameters | {"generate_parameters": given | limit if isinstance(given, dict) else given}
-    return parameters | limit
+def streams(task: TaskName, parameters: Parameters) -> bool:
+    """Whether the answer is one text, which can be printed as it arrives."""
+    inner = parameters.get("generate_parameters")
+    names = {*parameters, *(inner if isinstance(inner, dict) else ())}
+    writes = task in ("text-generation", "summarization", "translation")
+    return writes and names.isdisjoint(("n", "num_return_sequences", "return_full_text"))
 
 
 def parse_parameters(settings: list[str] | None) -> Parameters:

@@ -40,6 +40,8 @@ TAGS = _column("tags", "label", "tags tag nertags nertag ner labels label postag
 SENTENCE_ID = _column("sentence number", "pair", "sentence sentenceid sentid sentenceidx sentenceno")
 QUESTION = _column("question", "text", "question query")
 CONTEXT = _column("context", "pair", "context passage paragraph document text")
+SPANS = _column("answer", "label", "answer answers")
+RATING = _column("similarity", "label", "score similarity relatedness label")
 
 _KNOWN_NAMES = frozenset({"id"}).union(
     *(column.names for column in (TEXT, PAIR, LABEL, ANSWER, MESSAGES, WORDS, TAGS, SENTENCE_ID, CONTEXT))

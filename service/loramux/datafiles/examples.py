@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +24,14 @@ LabelledTask = Literal[
     "text-generation",
     "summarization",
     "translation",
+]
+# These are scored, and not trained.
+ScoredTask = Literal[
+    LabelledTask,
+    "question-answering",
+    "zero-shot-classification",
+    "next-sentence-prediction",
+    "feature-extraction",
 ]
 MASKS = ("[MASK]", "<mask>")
 _BAD_ROWS_SHOWN = 5
@@ -71,15 +80,31 @@ class Conversation:
     messages: list[dict[str, str]]  # the last is the assistant's
 
 
+@dataclass(frozen=True, slots=True)
+class AnsweredQuestion:
+    row: int
+    question: str
+    context: str
+    answers: list[str]  # any of them is right; the empty one says that the context has none
+
+
+@dataclass(frozen=True, slots=True)
+class RatedPair:
+    row: int
+    text: str
+    pair: str
+    similarity: float
+
+
 Example = LabelledText | TaggedSentence | Text | Conversation
-_Parser = Callable[[Row], Example]
+_Parser = Callable[[Row], Example | AnsweredQuestion | RatedPair]
 
 
 def read_examples(
-    path: Path, task: LabelledTask, options: ReadOptions, skip_bad_rows: bool = False
+    path: Path, task: ScoredTask, options: ReadOptions, skip_bad_rows: bool = False
 ) -> list[Any]:
     """Every example in the file, all of one type. A bad row is an error, unless they are to be skipped."""
-    examples: list[Example] = []
+    examples = []
     problems: list[str] = []
     with open_table(path, options, tagged=task == "token-classification") as table:
         if table.columns_are_chosen:
@@ -103,16 +128,32 @@ def read_examples(
     return examples
 
 
-def _reader(table: Table, task: LabelledTask, options: ReadOptions) -> tuple[Iterator[Row], _Parser]:
+def _reader(table: Table, task: ScoredTask, options: ReadOptions) -> tuple[Iterator[Row], _Parser]:
     if task == "token-classification":
         return _tagging_reader(table, options)
     if task == "text-generation" and (messages := columns.messages_column(table, options)):
         return table.rows, lambda row: _conversation(row, messages)
+    if task == "question-answering":
+        question, context, answers = (
+            require_column(table, column, options)
+            for column in (columns.QUESTION, columns.CONTEXT, columns.SPANS)
+        )
+        return table.rows, lambda row: AnsweredQuestion(
+            row.number, row.text(question), row.text(context), _answers(row, answers)
+        )
 
     text = require_column(table, columns.TEXT, options)
-    if task == "text-classification":
-        label = require_column(table, columns.LABEL, options)
-        pair = find_column(table, columns.PAIR, options)
+    if task == "feature-extraction":
+        second, rating = (require_column(table, column, options) for column in (columns.PAIR, columns.RATING))
+        return table.rows, lambda row: RatedPair(
+            row.number, row.text(text), row.text(second), _number(row, rating)
+        )
+    if task in ("text-classification", "zero-shot-classification", "next-sentence-prediction"):
+        label, pair = require_column(table, columns.LABEL, options), None
+        if task != "zero-shot-classification":
+            pair = (find_column if task == "text-classification" else require_column)(
+                table, columns.PAIR, options
+            )
         return table.rows, lambda row: LabelledText(
             row.number, row.text(text), row.text(pair) if pair else None, _labels(row, label)
         )
@@ -141,6 +182,25 @@ def _labels(row: Row, column: str) -> tuple[str, ...]:
     value = row.value(column)
     values = _written_list(value)
     return tuple(sorted({_label(item, column) for item in ([value] if values is None else values)}))
+
+
+def _answers(row: Row, column: str) -> list[str]:
+    """One answer, a list of them, or SQuAD's `{"text": [...]}`. An empty list says that there is none."""
+    value = row.value(column)
+    if isinstance(value, dict) and "text" in value:
+        value = value["text"]
+    values = _written_list(value)
+    return [as_text(item, column) for item in ([value] if values is None else values)] or [""]
+
+
+def _number(row: Row, column: str) -> float:
+    try:
+        number = float(row.text(column).replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise BadRow(f"{column!r} is not a number")
+    return number
 
 
 def _written_list(value: Any) -> list[Any] | None:

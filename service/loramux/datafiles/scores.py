@@ -1,9 +1,11 @@
-"""Measures of predictions against a file's labels, each from 0 to 1. The first is the main one."""
+"""Measures of predictions against a file's labels, where 1 is best. The first is the main one."""
 
 import re
+import string
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
-from statistics import fmean
+from statistics import correlation, fmean
 
 from loramux.datafiles.examples import TaggedSentence
 from loramux.datafiles.tags import Span, is_span_tag
@@ -49,12 +51,51 @@ def text_scores(expected: Sequence[str], predicted: Sequence[str]) -> Scores:
     }
 
 
+def span_scores(expected: Sequence[Sequence[str]], predicted: Sequence[str]) -> Scores:
+    """SQuAD's measures: each question counts its nearest answer, without case, punctuation or articles."""
+    pairs = [
+        ([_answer_words(answer) for answer in answers], _answer_words(given))
+        for answers, given in zip(expected, predicted, strict=True)
+    ]
+    return {
+        "f1": fmean(max(_overlap(wanted, given) for wanted in answers) for answers, given in pairs),
+        "exact_match": fmean(given in answers for answers, given in pairs),
+    }
+
+
+def similarity_scores(expected: Sequence[float], predicted: Sequence[float]) -> Scores:
+    """Correlations, which go down to -1. They are 0 when either side has one value only."""
+    if len(set(expected)) < 2 or len(set(predicted)) < 2:
+        return {"spearman": 0.0, "pearson": 0.0}
+    return {
+        "spearman": correlation(_ranks(expected), _ranks(predicted)),
+        "pearson": correlation(expected, predicted),
+    }
+
+
 def rouge_l(expected: str, predicted: str) -> float:
     """F1 of the longest common subsequence of lower-case words, with no stemming."""
     wanted, given = _WORD.findall(expected.casefold()), _WORD.findall(predicted.casefold())
     if not wanted or not given:
         return float(expected.strip() == predicted.strip())
     return 2 * _common_length(wanted, given) / (len(wanted) + len(given))
+
+
+def _answer_words(answer: str) -> list[str]:
+    words = answer.lower().translate(str.maketrans("", "", string.punctuation)).split()
+    return [word for word in words if word not in ("a", "an", "the")]
+
+
+def _overlap(wanted: list[str], given: list[str]) -> float:
+    if not wanted or not given:
+        return float(wanted == given)
+    return 2 * (Counter(wanted) & Counter(given)).total() / (len(wanted) + len(given))
+
+
+def _ranks(values: Sequence[float]) -> list[float]:
+    """Equal values share the mean of their places."""
+    ordered = sorted(values)
+    return [(bisect_left(ordered, value) + bisect_right(ordered, value)) / 2 for value in values]
 
 
 def _kind_at(position: int, spans: Collection[Span]) -> str | None:

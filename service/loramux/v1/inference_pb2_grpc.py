@@ -74,6 +74,51 @@ class InferenceServiceStub:
                 request_serializer=loramux_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=loramux_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Summarize = channel.unary_unary(
+                '/loramux.v1.InferenceService/Summarize',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.SummarizeRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.SummarizeResponse.FromString,
+                _registered_method=True)
+        self.SummarizeStream = channel.unary_stream(
+                '/loramux.v1.InferenceService/SummarizeStream',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.SummarizeStreamRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.SummarizeStreamResponse.FromString,
+                _registered_method=True)
+        self.Translate = channel.unary_unary(
+                '/loramux.v1.InferenceService/Translate',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.TranslateRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.TranslateResponse.FromString,
+                _registered_method=True)
+        self.TranslateStream = channel.unary_stream(
+                '/loramux.v1.InferenceService/TranslateStream',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.TranslateStreamRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.TranslateStreamResponse.FromString,
+                _registered_method=True)
+        self.AnswerQuestions = channel.unary_unary(
+                '/loramux.v1.InferenceService/AnswerQuestions',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.AnswerQuestionsRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.AnswerQuestionsResponse.FromString,
+                _registered_method=True)
+        self.ClassifyZeroShot = channel.unary_unary(
+                '/loramux.v1.InferenceService/ClassifyZeroShot',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.ClassifyZeroShotRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.ClassifyZeroShotResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/loramux.v1.InferenceService/Embed',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.PredictNextSentence = channel.unary_unary(
+                '/loramux.v1.InferenceService/PredictNextSentence',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.PredictNextSentenceRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.PredictNextSentenceResponse.FromString,
+                _registered_method=True)
+        self.GetAttention = channel.unary_unary(
+                '/loramux.v1.InferenceService/GetAttention',
+                request_serializer=loramux_dot_v1_dot_inference__pb2.GetAttentionRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_inference__pb2.GetAttentionResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -133,6 +178,69 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Summarize(self, request, context):
+        """Shortens texts, with an encoder-decoder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SummarizeStream(self, request, context):
+        """As Summarize, sending tokens as they are made.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Translate(self, request, context):
+        """Translates texts, with an encoder-decoder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TranslateStream(self, request, context):
+        """As Translate, sending tokens as they are made.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnswerQuestions(self, request, context):
+        """Finds the span of a context that answers a question.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClassifyZeroShot(self, request, context):
+        """Scores labels that the model was not trained on, with an entailment head.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives a vector for each text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PredictNextSentence(self, request, context):
+        """Says whether one text follows another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetAttention(self, request, context):
+        """Gives the attention weights of one layer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -170,6 +278,51 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=loramux_dot_v1_dot_inference__pb2.GenerateStreamRequest.FromString,
                     response_serializer=loramux_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Summarize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Summarize,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.SummarizeRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.SummarizeResponse.SerializeToString,
+            ),
+            'SummarizeStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.SummarizeStream,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.SummarizeStreamRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.SummarizeStreamResponse.SerializeToString,
+            ),
+            'Translate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Translate,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.TranslateRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.TranslateResponse.SerializeToString,
+            ),
+            'TranslateStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.TranslateStream,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.TranslateStreamRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.TranslateStreamResponse.SerializeToString,
+            ),
+            'AnswerQuestions': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnswerQuestions,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.AnswerQuestionsRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.AnswerQuestionsResponse.SerializeToString,
+            ),
+            'ClassifyZeroShot': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClassifyZeroShot,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.ClassifyZeroShotRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.ClassifyZeroShotResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'PredictNextSentence': grpc.unary_unary_rpc_method_handler(
+                    servicer.PredictNextSentence,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.PredictNextSentenceRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.PredictNextSentenceResponse.SerializeToString,
+            ),
+            'GetAttention': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAttention,
+                    request_deserializer=loramux_dot_v1_dot_inference__pb2.GetAttentionRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_inference__pb2.GetAttentionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -366,6 +519,249 @@ class InferenceService:
             '/loramux.v1.InferenceService/GenerateStream',
             loramux_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
             loramux_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Summarize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/Summarize',
+            loramux_dot_v1_dot_inference__pb2.SummarizeRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.SummarizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SummarizeStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/loramux.v1.InferenceService/SummarizeStream',
+            loramux_dot_v1_dot_inference__pb2.SummarizeStreamRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.SummarizeStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Translate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/Translate',
+            loramux_dot_v1_dot_inference__pb2.TranslateRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.TranslateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TranslateStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/loramux.v1.InferenceService/TranslateStream',
+            loramux_dot_v1_dot_inference__pb2.TranslateStreamRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.TranslateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerQuestions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/AnswerQuestions',
+            loramux_dot_v1_dot_inference__pb2.AnswerQuestionsRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.AnswerQuestionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClassifyZeroShot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/ClassifyZeroShot',
+            loramux_dot_v1_dot_inference__pb2.ClassifyZeroShotRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.ClassifyZeroShotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/Embed',
+            loramux_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PredictNextSentence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/PredictNextSentence',
+            loramux_dot_v1_dot_inference__pb2.PredictNextSentenceRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.PredictNextSentenceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAttention(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.InferenceService/GetAttention',
+            loramux_dot_v1_dot_inference__pb2.GetAttentionRequest.SerializeToString,
+            loramux_dot_v1_dot_inference__pb2.GetAttentionResponse.FromString,
             options,
             channel_credentials,
             insecure,

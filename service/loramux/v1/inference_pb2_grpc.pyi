@@ -52,6 +52,24 @@ class InferenceServiceStub:
     """Continues a prompt or a chat."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]
     """As Generate, sending tokens as they are made."""
+    Summarize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.SummarizeRequest, _inference_pb2.SummarizeResponse]
+    """Shortens texts, with an encoder-decoder."""
+    SummarizeStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.SummarizeStreamRequest, _inference_pb2.SummarizeStreamResponse]
+    """As Summarize, sending tokens as they are made."""
+    Translate: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TranslateRequest, _inference_pb2.TranslateResponse]
+    """Translates texts, with an encoder-decoder."""
+    TranslateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.TranslateStreamRequest, _inference_pb2.TranslateStreamResponse]
+    """As Translate, sending tokens as they are made."""
+    AnswerQuestions: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AnswerQuestionsRequest, _inference_pb2.AnswerQuestionsResponse]
+    """Finds the span of a context that answers a question."""
+    ClassifyZeroShot: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ClassifyZeroShotRequest, _inference_pb2.ClassifyZeroShotResponse]
+    """Scores labels that the model was not trained on, with an entailment head."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Gives a vector for each text."""
+    PredictNextSentence: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PredictNextSentenceRequest, _inference_pb2.PredictNextSentenceResponse]
+    """Says whether one text follows another."""
+    GetAttention: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetAttentionRequest, _inference_pb2.GetAttentionResponse]
+    """Gives the attention weights of one layer."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -77,6 +95,24 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Continues a prompt or a chat."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """As Generate, sending tokens as they are made."""
+    Summarize: _aio.UnaryUnaryMultiCallable[_inference_pb2.SummarizeRequest, _inference_pb2.SummarizeResponse]  # type: ignore[assignment]
+    """Shortens texts, with an encoder-decoder."""
+    SummarizeStream: _aio.UnaryStreamMultiCallable[_inference_pb2.SummarizeStreamRequest, _inference_pb2.SummarizeStreamResponse]  # type: ignore[assignment]
+    """As Summarize, sending tokens as they are made."""
+    Translate: _aio.UnaryUnaryMultiCallable[_inference_pb2.TranslateRequest, _inference_pb2.TranslateResponse]  # type: ignore[assignment]
+    """Translates texts, with an encoder-decoder."""
+    TranslateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.TranslateStreamRequest, _inference_pb2.TranslateStreamResponse]  # type: ignore[assignment]
+    """As Translate, sending tokens as they are made."""
+    AnswerQuestions: _aio.UnaryUnaryMultiCallable[_inference_pb2.AnswerQuestionsRequest, _inference_pb2.AnswerQuestionsResponse]  # type: ignore[assignment]
+    """Finds the span of a context that answers a question."""
+    ClassifyZeroShot: _aio.UnaryUnaryMultiCallable[_inference_pb2.ClassifyZeroShotRequest, _inference_pb2.ClassifyZeroShotResponse]  # type: ignore[assignment]
+    """Scores labels that the model was not trained on, with an entailment head."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Gives a vector for each text."""
+    PredictNextSentence: _aio.UnaryUnaryMultiCallable[_inference_pb2.PredictNextSentenceRequest, _inference_pb2.PredictNextSentenceResponse]  # type: ignore[assignment]
+    """Says whether one text follows another."""
+    GetAttention: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetAttentionRequest, _inference_pb2.GetAttentionResponse]  # type: ignore[assignment]
+    """Gives the attention weights of one layer."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs a task on a base or an adapter. Needs a key with the `infer` scope.
@@ -141,5 +177,77 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]:
         """As Generate, sending tokens as they are made."""
+
+    @_abc_1.abstractmethod
+    def Summarize(
+        self,
+        request: _inference_pb2.SummarizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.SummarizeResponse, _abc.Awaitable[_inference_pb2.SummarizeResponse]]:
+        """Shortens texts, with an encoder-decoder."""
+
+    @_abc_1.abstractmethod
+    def SummarizeStream(
+        self,
+        request: _inference_pb2.SummarizeStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.SummarizeStreamResponse], _abc.AsyncIterator[_inference_pb2.SummarizeStreamResponse]]:
+        """As Summarize, sending tokens as they are made."""
+
+    @_abc_1.abstractmethod
+    def Translate(
+        self,
+        request: _inference_pb2.TranslateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TranslateResponse, _abc.Awaitable[_inference_pb2.TranslateResponse]]:
+        """Translates texts, with an encoder-decoder."""
+
+    @_abc_1.abstractmethod
+    def TranslateStream(
+        self,
+        request: _inference_pb2.TranslateStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.TranslateStreamResponse], _abc.AsyncIterator[_inference_pb2.TranslateStreamResponse]]:
+        """As Translate, sending tokens as they are made."""
+
+    @_abc_1.abstractmethod
+    def AnswerQuestions(
+        self,
+        request: _inference_pb2.AnswerQuestionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.AnswerQuestionsResponse, _abc.Awaitable[_inference_pb2.AnswerQuestionsResponse]]:
+        """Finds the span of a context that answers a question."""
+
+    @_abc_1.abstractmethod
+    def ClassifyZeroShot(
+        self,
+        request: _inference_pb2.ClassifyZeroShotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ClassifyZeroShotResponse, _abc.Awaitable[_inference_pb2.ClassifyZeroShotResponse]]:
+        """Scores labels that the model was not trained on, with an entailment head."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Gives a vector for each text."""
+
+    @_abc_1.abstractmethod
+    def PredictNextSentence(
+        self,
+        request: _inference_pb2.PredictNextSentenceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.PredictNextSentenceResponse, _abc.Awaitable[_inference_pb2.PredictNextSentenceResponse]]:
+        """Says whether one text follows another."""
+
+    @_abc_1.abstractmethod
+    def GetAttention(
+        self,
+        request: _inference_pb2.GetAttentionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GetAttentionResponse, _abc.Awaitable[_inference_pb2.GetAttentionResponse]]:
+        """Gives the attention weights of one layer."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -95,6 +95,16 @@ def shaped_like(inputs: Any, results: list[Any]) -> Any:
     return results if isinstance(inputs, list) else results[0]
 
 
+def paired(request: Any, field: str) -> list[tuple[str, str]]:
+    """A request's `texts`, each with its item of another repeated field."""
+    texts, others = request.texts, getattr(request, field)
+    if len(others) != len(texts):
+        raise InvalidInput(
+            f"`{field}` has {len(others)} items and `texts` has {len(texts)}. Give one for each text."
+        )
+    return list(zip(texts, others, strict=True))
+
+
 def optional(message: Message, field: str) -> Any:
     """A proto3 `optional` field, or None when it is unset."""
     return getattr(message, field) if message.HasField(field) else None

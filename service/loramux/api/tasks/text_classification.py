@@ -10,10 +10,10 @@ from loramux.api.tasks.base import (
     as_list,
     enum_word,
     optional,
+    paired,
     truncation_strategy,
 )
 from loramux.api.wire import Ignored, Int32, Items, Wire
-from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.parameters import ClassificationParameters, TextPair
 from loramux.v1 import inference_pb2
@@ -55,21 +55,19 @@ class Label(BaseModel):
     score: float
 
 
-def _rpc_work(request: inference_pb2.ClassifyRequest) -> Work:
-    inputs: list[Any] = list(request.texts)
-    if request.text_pairs:
-        if len(request.text_pairs) != len(inputs):
-            raise InvalidInput(
-                f"`text_pairs` has {len(request.text_pairs)} items and `texts` has {len(inputs)}. "
-                "Give one for each text, or none."
-            )
-        inputs = [TextPair(*pair) for pair in zip(inputs, request.text_pairs, strict=True)]
+def rpc_work(request: inference_pb2.ClassifyRequest | inference_pb2.PredictNextSentenceRequest) -> Work:
+    is_paired = request.text_pairs or isinstance(request, inference_pb2.PredictNextSentenceRequest)
+    inputs = [TextPair(*pair) for pair in paired(request, "text_pairs")] if is_paired else request.texts
     parameters = ClassificationParameters(
         top_k=optional(request, "top_k"),
         function_to_apply=enum_word(request, "function_to_apply"),
         truncation=enum_word(request, "truncation"),
     )
-    return Work(inputs, parameters)
+    return Work(list(inputs), parameters)
+
+
+def rpc_results(_: Any, results: list[Any]) -> list[Any]:
+    return [{"labels": labels} for labels in results]
 
 
 TASK = WireTask(
@@ -78,6 +76,6 @@ TASK = WireTask(
     request=ClassificationRequest,
     response=list[list[Label]],
     rpc="Classify",
-    rpc_work=_rpc_work,
-    rpc_results=lambda _, results: [{"labels": labels} for labels in results],
+    rpc_work=rpc_work,
+    rpc_results=rpc_results,
 )

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
 
-from loramux.api.generation import TokenIds, finite_logprob
+from loramux.api.generation import finite_logprob
 from loramux.api.rest.inference import job_endpoint
 from loramux.api.rest.openai import shared
 from loramux.api.tasks.base import Stream, Work
-from loramux.api.wire import Int32, Items, Only
+from loramux.api.wire import Int32, Only
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation, Token
@@ -18,7 +18,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(shared.OpenAIRequest):
-    prompt: str | Items[str] | TokenIds | Items[TokenIds]
+    prompt: shared.Prompts
     echo: bool | None = None
     """Puts the prompt before the text, and its tokens before the `logprobs`."""
     logprobs: Int32 | None = None
@@ -64,9 +64,7 @@ class CompletionRequest(shared.OpenAIRequest):
 
     @property
     def _prompts(self) -> list[Any]:
-        if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
-            return [self.prompt]
-        return list(self.prompt)
+        return shared.each_prompt(self.prompt)
 
     @property
     def _echoes_tokens(self) -> bool:

@@ -1,4 +1,4 @@
-"""What completions and chat have in common."""
+"""What the OpenAI routes have in common."""
 
 import os
 import time
@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from loramux.api.generation import SamplingOptions, checked_schema
+from loramux.api.generation import SamplingOptions, TokenIds, checked_schema
 from loramux.api.tasks.base import JobRequest
-from loramux.api.wire import Ignored, Int32, Wire, given
+from loramux.api.wire import Ignored, Int32, Items, Wire, given
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation, Token
@@ -16,6 +16,7 @@ from loramux.parameters import MAX_SEQUENCES, GenerationParameters, check_range
 
 TASK = "text-generation"
 FinishReason = Literal["stop", "length"]
+Prompts = str | Items[str] | TokenIds | Items[TokenIds]
 
 
 class StreamOptions(Wire):
@@ -52,6 +53,8 @@ class ResponseFormat(Wire):
 class OpenAIRequest(JobRequest, SamplingOptions):
     model: str
     max_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    """The end token is barred until the answer has this many."""
     n: Int32 | None = None
     response_format: ResponseFormat | None = None
     stream: bool | None = None
@@ -61,10 +64,13 @@ class OpenAIRequest(JobRequest, SamplingOptions):
 
     def generation_parameters(self, **more: Any) -> GenerationParameters:
         check_range("n", self.n, 1, MAX_SEQUENCES)
+        check_range("min_tokens", self.min_tokens, 0)
         return GenerationParameters(
             temperature=1.0 if self.temperature is None else self.temperature,
             json_schema=self.response_format.as_schema() if self.response_format else None,
-            **self.shared_parameters() | given(num_return_sequences=self.n) | more,
+            **self.shared_parameters()
+            | given(num_return_sequences=self.n, min_new_tokens=self.min_tokens)
+            | more,
         )
 
     def chunk_heading(self, prefix: str, kind: str, model: str) -> dict[str, Any]:
@@ -85,6 +91,13 @@ class Heading(BaseModel):
     id: str
     created: int
     model: str
+
+
+def each_prompt(prompts: str | list[Any]) -> list[Any]:
+    """From a text, token ids, or a list of either."""
+    return (
+        [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else list(prompts)
+    )
 
 
 def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
