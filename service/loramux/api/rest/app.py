@@ -7,6 +7,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from loramux.api.rest import adapters, health, openai, tenants
+from loramux.api.rest.console import console_endpoints
 from loramux.api.rest.endpoints import Endpoint, Endpoints, PathApp, reply_error
 from loramux.api.rest.exchange import Exchange
 from loramux.api.rest.inference import task_endpoint
@@ -21,11 +22,6 @@ def create_app(gateway: Gateway) -> ASGIApp:
     tasks = find_tasks()
     task_names = [task.name for task in tasks]
     about = Endpoints(scope=None)
-
-    @about.route("GET", "/", responses={200: dict[str, Any]})
-    async def get_index(exchange: Exchange) -> None:
-        """Say where to start."""
-        await exchange.reply({"schema": "/openapi.json", "models": "/v1/models", "tasks": task_names})
 
     @about.route("GET", "/openapi.json", responses={200: dict[str, Any]})
     async def get_schema(exchange: Exchange) -> None:
@@ -47,7 +43,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     endpoints += [*adapters.ENDPOINTS, *tenants.ENDPOINTS, *about]
     schema = describe(endpoints)
     by_path: defaultdict[str, list[Endpoint]] = defaultdict(list)
-    for endpoint in endpoints:
+    for endpoint in [*endpoints, *console_endpoints()]:
         by_path[endpoint.path].append(endpoint)
     routes = [Route(path, PathApp(gateway, sharing)) for path, sharing in by_path.items()]
     return Router(routes, redirect_slashes=False, default=refuse_path)

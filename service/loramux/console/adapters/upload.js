@@ -1,0 +1,133 @@
+// Uploads a folder or an archive as a new version.
+
+import { postForm } from "../api.js";
+import { el, fill } from "../dom.js";
+import { button, counted, failure, field, form, lines, note, options } from "../widgets.js";
+import { chosenFiles, droppedFiles, filesToSend, suggestedName } from "./files.js";
+import { notices, size } from "./format.js";
+
+const ACTIVATION = [
+  ["", "All, unless it is split"],
+  ["false", "None for now"],
+  ["true", "All"],
+];
+const HEAD_TASKS = [["", "As the files say"], "text-classification", "token-classification", "question-answering"];
+
+/** With `adapter`, the form adds a version to it. `onUploaded` gets the new version. */
+export function uploadForm({ bases, server, adapter, onUploaded }) {
+  const name = el("input", {
+    type: "text",
+    required: true,
+    value: adapter?.name,
+    pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,62}",
+    title: "Up to 63 letters, digits, dots, hyphens and underscores, starting with a letter or digit.",
+    autocapitalize: "off",
+    spellcheck: "false",
+  });
+  const base = el("select", {}, options(bases));
+  const lastBase = adapter?.versions.at(-1).base;
+  if (bases.includes(lastBase)) base.value = lastBase;
+  const activate = el("select", {}, options(ACTIVATION));
+  const task = el("select", {}, options(HEAD_TASKS));
+  const labels = el("textarea", { rows: 2, "--rows": 2, dir: "auto", placeholder: "As the files say" });
+  const outcome = el("div", { class: "stack outcome", role: "status" });
+  const summary = el("p", { class: "chosen", role: "status" });
+  let files = [];
+  let suggestion = "";
+  let sending = false;
+
+  function take(found) {
+    if (found.length === 0) return fill(outcome, failure({ message: "There are no files in that." }));
+    files = filesToSend(found, server.adapter_file_names);
+    const bytes = files.reduce((sum, { file }) => sum + file.size, 0);
+    const others = found.length - files.length;
+    summary.textContent = bytes
+      ? `${files.map(({ file }) => file.name).join(", ")} (${size(bytes)})` +
+        (others ? `. Left out: ${counted(others, "other file")}.` : "")
+      : "This does not look like one PEFT adapter. Upload sends only the file names, to learn why.";
+    if (!adapter && name.value === suggestion) name.value = suggestion = suggestedName(found);
+    fill(outcome);
+  }
+
+  async function upload() {
+    if (sending) return;
+    if (files.length === 0) return fill(outcome, failure({ message: "Drop or choose the adapter's files first." }));
+    const parts = new FormData();
+    for (const { path, file } of files) parts.append("files", file, path);
+    if (task.value) parts.append("task", task.value);
+    if (labels.value.trim()) parts.append("labels", JSON.stringify(lines(labels.value)));
+    const query = new URLSearchParams({ base: base.value, ...(activate.value && { activate: activate.value }) });
+    const progress = el("progress", { "aria-label": "Upload", value: 0 });
+    const stage = note("Sending…");
+    fill(outcome, progress, stage);
+    sending = true;
+    try {
+      const { status, body } = await postForm(`v1/adapters/${name.value}/versions?${query}`, parts, (share) => {
+        progress.value = share;
+        if (share === 1) stage.textContent = "The server is checking it…";
+      });
+      files = [];
+      summary.textContent = "";
+      await onUploaded(body);
+      const link = el("a", { href: `#/adapters/${body.name}` }, `${body.name}@${body.version}`);
+      const ending = status === 201 ? " is uploaded." : " already has this content.";
+      fill(outcome, el("p", { class: "message" }, adapter ? link.textContent : link, ending), notices(body.notices));
+    } catch (error) {
+      fill(outcome, failure(error));
+    } finally {
+      sending = false;
+    }
+  }
+
+  return form(
+    { class: "card stack", "aria-label": "Upload" },
+    upload,
+    el("h2", {}, adapter ? "Upload a new version" : "Upload an adapter"),
+    dropZone(take, (error) => fill(outcome, failure(error)), summary),
+    el("div", { class: "row" }, !adapter && field("Name", name), field("Base", base), field("Traffic it takes", activate)),
+    el(
+      "details",
+      {},
+      el("summary", {}, "Task and label names"),
+      el("div", { class: "row" }, field("Task", task), field("Labels, one a line", labels)),
+    ),
+    el("div", { class: "actions" }, el("button", { class: "primary" }, "Upload")),
+    outcome,
+  );
+}
+
+function dropZone(take, onFailure, summary) {
+  const picker = (caption, attributes) => {
+    const input = el("input", { type: "file", hidden: true, ...attributes });
+    input.addEventListener("change", () => {
+      take(chosenFiles(input));
+      input.value = ""; // so that choosing the same folder again is a change
+    });
+    return [input, button(caption, () => input.click())];
+  };
+  const zone = el(
+    "div",
+    {
+      class: "drop",
+      ondragover: (event) => {
+        event.preventDefault();
+        zone.classList.add("over");
+      },
+      ondragleave: () => zone.classList.remove("over"),
+      ondrop: (event) => {
+        event.preventDefault();
+        zone.classList.remove("over");
+        droppedFiles(event.dataTransfer).then(take, onFailure);
+      },
+    },
+    el("p", {}, "Drop the folder that PEFT saved, or a zip or tar of it."),
+    el(
+      "div",
+      { class: "actions" },
+      picker("Choose a folder", { webkitdirectory: true }),
+      picker("Choose files", { multiple: true }),
+    ),
+    summary,
+  );
+  return zone;
+}

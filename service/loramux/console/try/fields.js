@@ -1,0 +1,35 @@
+// Turns a task's field into a control, and reads its value.
+
+import { el } from "../dom.js";
+import { field, lines, options } from "../widgets.js";
+
+const KINDS = {
+  text: {
+    control: ({ rows = 2, optional }) =>
+      el("textarea", { rows, "--rows": rows, required: !optional, dir: "auto", placeholder: optional && "Optional" }),
+    read: ({ value }) => value,
+  },
+  lines: {
+    control: () => el("textarea", { rows: 3, "--rows": 3, required: true, dir: "auto" }),
+    read: ({ value }) => lines(value),
+  },
+  word: {
+    control: ({ placeholder }) => el("input", { type: "text", placeholder, autocapitalize: "off" }),
+    read: ({ value }) => value.trim() || undefined,
+  },
+  number: {
+    control: ({ min, step, placeholder, required }) => el("input", { type: "number", min, step, placeholder, required }),
+    read: ({ value }) => (value === "" ? undefined : Number(value)),
+  },
+  choice: { control: ({ choices }) => el("select", {}, options(choices)), read: ({ value }) => value },
+  check: { control: () => el("input", { type: "checkbox" }), read: ({ checked }) => checked },
+};
+
+/** Gives `{name, element, read}`. */
+export function taskField(description) {
+  const kind = KINDS[description.type];
+  const control = kind.control(description);
+  if (description.value !== undefined) control.value = description.value;
+  const read = () => (description.optional && control.value === "" ? undefined : kind.read(control));
+  return { name: description.name, element: field(description.label, control), read };
+}

@@ -1,0 +1,186 @@
+// Each task: its form, its request over REST and gRPC, and how its answer is drawn.
+//
+// `inputs` and `options` are fields, whose values arrive by name. An empty option is undefined, so JSON drops it.
+// `rest` gives the body, and `grpc` the message without its `model`. A task has `draw`, or else `stream`.
+
+import { bars } from "../widgets.js";
+import { candidates, entities, extracts, passage, vectors } from "./answers.js";
+
+const text = (value, more) => ({ name: "text", label: "Text", type: "text", value, ...more });
+const secondText = (value, more) => text(value, { name: "second", label: "Second text", rows: 1, ...more });
+const topK = (label, value) => ({ name: "top_k", label, type: "number", value, min: 1, placeholder: "default" });
+const newTokens = { name: "max_new_tokens", label: "New tokens", type: "number", value: 64, min: 1 };
+const sampling = [
+  newTokens,
+  { name: "temperature", label: "Temperature", type: "number", value: 0, min: 0, step: "any", required: true },
+  { name: "seed", label: "Seed", type: "number", min: 0, placeholder: "random" },
+];
+
+const ARTICLE =
+  "The library on Mill Street reopened on Monday after two years of repairs. The roof has been replaced, and " +
+  "the reading room now has forty more seats. The council expects twice as many visitors as before.";
+
+export const TASKS = [
+  {
+    id: "fill-mask",
+    title: "Fill a mask",
+    summary: "Predicts the word behind each [MASK].",
+    inputs: [text("Paris is the [MASK] of France.")],
+    options: [topK("Candidates", 5)],
+    rest: ({ text, top_k }) => ({ inputs: text, parameters: { top_k } }),
+    rpc: "FillMask",
+    grpc: ({ text, top_k }) => ({ texts: [text], top_k }),
+    draw: candidates,
+  },
+  {
+    id: "text-classification",
+    title: "Classify text",
+    summary: "Labels a whole text, or a pair of texts.",
+    inputs: [text("My new card still has not arrived."), secondText("", { optional: true })],
+    options: [topK("Labels", 5)],
+    rest: ({ text, second, top_k }) => ({
+      inputs: second ? { text, text_pair: second } : text,
+      parameters: { top_k },
+    }),
+    rpc: "Classify",
+    grpc: ({ text, second, top_k }) => ({ texts: [text], text_pairs: second && [second], top_k }),
+    draw: ([labels]) => bars(labels),
+  },
+  {
+    id: "token-classification",
+    title: "Tag entities",
+    summary: "Labels spans of a text, such as names or parts of speech.",
+    inputs: [text("Ada Lovelace met Charles Babbage in London, long before IBM opened an office in Paris.")],
+    options: [
+      { name: "strategy", label: "Aggregation", type: "choice", choices: ["first", "simple", "average", "max", "none"] },
+    ],
+    rest: ({ text, strategy }) => ({ inputs: text, parameters: { aggregation_strategy: strategy } }),
+    rpc: "TagTokens",
+    grpc: ({ text, strategy }) => ({
+      texts: [text],
+      aggregation_strategy: `AGGREGATION_STRATEGY_${strategy.toUpperCase()}`,
+    }),
+    draw: (found, { text }) => entities(found, text),
+  },
+  {
+    id: "text-generation",
+    title: "Generate text",
+    summary: "Continues a prompt. Temperature 0 always takes the likeliest token.",
+    inputs: [text("Once upon a time", { label: "Prompt" })],
+    options: sampling,
+    rest: ({ text, ...parameters }) => ({ inputs: text, parameters, stream: true }),
+    rpc: "GenerateStream",
+    grpc: ({ text, max_new_tokens, ...parameters }) => ({ prompt: text, max_new_tokens, parameters }),
+    stream: {
+      opening: ({ text }) => text,
+      read: (event) => ({ text: event.token.text, isToken: true, finish: event.details?.finish_reason }),
+      python: 'event["token"]["text"]',
+    },
+  },
+  {
+    id: "chat",
+    needs: "text-generation",
+    title: "Chat",
+    summary: "Answers one message, through the model's chat template and the OpenAI route.",
+    inputs: [text("What is a lighthouse for?", { label: "Message" })],
+    options: sampling,
+    path: "v1/chat/completions",
+    rest: ({ text, max_new_tokens, ...rest }, model) => ({
+      model,
+      messages: [{ role: "user", content: text }],
+      max_tokens: max_new_tokens,
+      ...rest,
+      stream: true,
+    }),
+    rpc: "GenerateStream",
+    grpc: ({ text, max_new_tokens, ...parameters }) => ({
+      messages: [{ role: "user", content: text }],
+      max_new_tokens,
+      parameters,
+    }),
+    stream: {
+      opening: () => "",
+      read: ({ choices: [{ delta, finish_reason }] }) => ({
+        text: delta.content,
+        isToken: !delta.role,
+        finish: finish_reason,
+      }),
+      python: 'event["choices"][0]["delta"]["content"]',
+    },
+  },
+  {
+    id: "question-answering",
+    title: "Answer a question",
+    summary: "Finds the answer in a passage.",
+    inputs: [
+      text("When did the library reopen?", { name: "question", label: "Question", rows: 1 }),
+      text(ARTICLE, { name: "context", label: "Passage" }),
+    ],
+    options: [topK("Answers", 3)],
+    rest: ({ question, context, top_k }) => ({ inputs: { question, context }, parameters: { top_k } }),
+    rpc: "AnswerQuestions",
+    grpc: ({ question, context, top_k }) => ({ texts: [question], contexts: [context], top_k }),
+    draw: (answer, { context }) => extracts(answer, context),
+  },
+  {
+    id: "zero-shot-classification",
+    title: "Zero-shot labels",
+    summary: "Scores labels of your own, with a model that was trained on entailment.",
+    inputs: [
+      text("The train was two hours late and nobody told us why."),
+      { name: "candidate_labels", label: "Labels, one a line", type: "lines", value: "travel\ncooking\nsport" },
+    ],
+    options: [{ name: "multi_label", label: "Several may apply", type: "check" }],
+    rest: ({ text, ...parameters }) => ({ inputs: text, parameters }),
+    rpc: "ClassifyZeroShot",
+    grpc: ({ text, ...parameters }) => ({ texts: [text], ...parameters }),
+    draw: bars,
+  },
+  {
+    id: "summarization",
+    title: "Summarize",
+    summary: "Shortens a text, with an encoder-decoder such as T5 or BART.",
+    inputs: [text(ARTICLE)],
+    options: [newTokens],
+    rest: ({ text, ...generate_parameters }) => ({ inputs: text, parameters: { generate_parameters } }),
+    rpc: "Summarize",
+    grpc: ({ text, max_new_tokens }) => ({ texts: [text], max_new_tokens }),
+    draw: ([result]) => passage(result.summary_text),
+  },
+  {
+    id: "translation",
+    title: "Translate",
+    summary: "Translates a text, with an encoder-decoder such as T5 or BART.",
+    inputs: [text("The library opens at nine.")],
+    options: [
+      { name: "src_lang", label: "From", type: "word", placeholder: "default" },
+      { name: "tgt_lang", label: "To", type: "word", placeholder: "default" },
+    ],
+    rest: ({ text, ...parameters }) => ({ inputs: text, parameters }),
+    rpc: "Translate",
+    grpc: ({ text, ...parameters }) => ({ texts: [text], ...parameters }),
+    draw: ([result]) => passage(result.translation_text),
+  },
+  {
+    id: "feature-extraction",
+    title: "Embed",
+    summary: "Turns a text into a vector. With a second text, it also shows how alike the two are.",
+    inputs: [text("Where is my card?"), secondText("My card has not arrived.", { optional: true })],
+    options: [],
+    rest: ({ text, second }) => ({ inputs: second ? [text, second] : [text] }),
+    rpc: "Embed",
+    grpc: ({ text, second }) => ({ texts: second ? [text, second] : [text] }),
+    draw: vectors,
+  },
+  {
+    id: "next-sentence-prediction",
+    title: "Next sentence",
+    summary: "Says whether the second text follows the first.",
+    inputs: [text("The man went to the store."), secondText("He bought a gallon of milk.")],
+    options: [],
+    rest: ({ text, second }) => ({ inputs: { text, text_pair: second } }),
+    rpc: "PredictNextSentence",
+    grpc: ({ text, second }) => ({ texts: [text], text_pairs: [second] }),
+    draw: ([labels]) => bars(labels),
+  },
+];
