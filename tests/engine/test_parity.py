@@ -1,29 +1,17 @@
 """Mixed traffic gets what transformers and PEFT give each input alone."""
 
-import peft
 import pytest
 import torch
 import transformers
 
 from loramux.engine import kernels
 from tests.support.engines import LocalEngine
-from tests.support.models import make_adapter, tiny_base, usual_targets
-from tests.support.parity import TEXTS, Case, check_together, tasks_of
+from tests.support.models import make_adapter, tiny_base
+from tests.support.parity import TEXTS, Case, check_together, mixed_cases, tasks_of
 from tests.support.reference import Reference
 
 FAMILIES = ["bert", "distilbert", "roberta", "gpt2", "llama"]
 BUILDS = ["torch", *kernels.available()]
-
-
-def mixed_cases(engine, family, folder):
-    cases = [Case(engine, tasks_of(family)[0])]
-    for seed, (task, rank) in enumerate(zip(tasks_of(family) * 2, [1, 5, 36, 128, 8, 3], strict=True)):
-        config = peft.LoraConfig(r=rank, lora_alpha=4, target_modules=usual_targets(engine.model))
-        adapter = make_adapter(
-            engine.model, folder / str(seed), task, seed, labels=2 + 3 * seed, config=config
-        )
-        cases.append(Case(engine, task, adapter, tenant=f"tenant-{seed % 3}"))
-    return cases
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -12,11 +12,24 @@ from loramux.engine.core import Engine
 from loramux.engine.settings import EngineSettings
 from loramux.jobs import Delta, Failed, Job
 
+
+def _rewriting(truncation=False, prefix=None, src_lang=None, tgt_lang=None, **generation):
+    settings = parameters.GenerationParameters(**generation)
+    return parameters.RewritingParameters(settings, truncation, prefix, src_lang, tgt_lang)
+
+
 PARAMETERS = {
     "fill-mask": parameters.FillMaskParameters,
     "text-classification": parameters.ClassificationParameters,
     "token-classification": parameters.TaggingParameters,
     "text-generation": parameters.GenerationParameters,
+    "summarization": _rewriting,
+    "translation": _rewriting,
+    "question-answering": parameters.AnsweringParameters,
+    "zero-shot-classification": parameters.ZeroShotParameters,
+    "feature-extraction": parameters.EmbeddingParameters,
+    "next-sentence-prediction": parameters.ClassificationParameters,
+    "attention": parameters.AttentionParameters,
 }
 _numbers = itertools.count()
 

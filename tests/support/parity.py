@@ -1,7 +1,11 @@
 """Asks an engine and the reference the same question, and compares."""
 
+import itertools
+
+import peft
 import pytest
 
+from tests.support.models import make_adapter, usual_targets
 from tests.support.reference import Reference
 
 TEXTS = [
@@ -14,8 +18,11 @@ NEW_TOKENS = 10
 
 
 def tasks_of(family):
-    decoder = family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "bloom")
-    return ["text-generation" if decoder else "fill-mask", "text-classification", "token-classification"]
+    if family in ("t5", "mt5", "bart"):
+        return ["text-generation", "text-classification"]
+    decoder = family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "bloom", "gemma2", "opt")
+    tasks = ["text-generation" if decoder else "fill-mask", "text-classification", "token-classification"]
+    return tasks[:2] if family == "opt" else tasks
 
 
 class Case:
@@ -31,6 +38,8 @@ class Case:
             "token-classification": {"aggregation_strategy": "none", "ignore_labels": []},
             "text-generation": {"max_new_tokens": NEW_TOKENS},
         }.get(self.task, {})
+        if self.task == "fill-mask":
+            text = text.replace("[MASK]", self.reference.tokenizer.mask_token)
         call = self.engine.start(self.task, text, digest=self.digest, tenant=self.tenant, **options)
         return lambda: self._compare(text, call.result(), tolerance)
 
@@ -61,6 +70,18 @@ class Case:
         else:
             assert [token.id for token in result[0].tokens] == self.reference.generate_ids(text, NEW_TOKENS)
             assert result[0].text == self.reference.generate(text, NEW_TOKENS)
+
+
+def mixed_cases(engine, family, folder, ranks=(1, 5, 36, 128, 8, 3)):
+    """The bare base, and an adapter of each rank, taking turns among the family's tasks and three tenants."""
+    cases = [Case(engine, tasks_of(family)[0])]
+    for seed, (task, rank) in enumerate(zip(itertools.cycle(tasks_of(family)), ranks, strict=False)):
+        config = peft.LoraConfig(r=rank, lora_alpha=4, target_modules=usual_targets(engine.model))
+        adapter = make_adapter(
+            engine.model, folder / str(seed), task, seed, labels=2 + 3 * seed, config=config
+        )
+        cases.append(Case(engine, task, adapter, tenant=f"tenant-{seed % 3}"))
+    return cases
 
 
 def check_together(engine, cases, texts=TEXTS, tolerance=1e-4):

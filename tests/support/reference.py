@@ -1,5 +1,6 @@
 """The right answers: transformers and PEFT on a fresh model, one input at a time."""
 
+import codecs
 import warnings
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import peft
 import torch
 import transformers
 from peft.utils import load_peft_weights
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support.models import fresh_model
 
@@ -64,13 +66,20 @@ class Reference:
                 input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False,
                 **options,
             )  # fmt: skip
-        return output[0, ids.shape[1] :].tolist()
+        return output[0, 1 if self.model.config.is_encoder_decoder else ids.shape[1] :].tolist()
 
     def generate(self, prompt, max_new_tokens, **options):
         """The greedy continuation. A character that the limit cut short is left out."""
         ids = self.prompt_ids(prompt)
+        ids = [] if self.model.config.is_encoder_decoder else ids
         before = self.tokenizer.decode(ids, skip_special_tokens=True)
-        whole = self.tokenizer.decode(
-            ids + self.generate_ids(prompt, max_new_tokens, **options), skip_special_tokens=True
-        )
-        return whole[len(before) :].rstrip("\ufffd")
+        ids = ids + self.generate_ids(prompt, max_new_tokens, **options)
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)[len(before) :]
+        return text[:-1] if text.endswith("\ufffd") and self._ends_inside_a_character(ids) else text
+
+    def _ends_inside_a_character(self, ids):
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        names = "".join(self.tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True))
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        decoder.decode(bytes(byte_of.get(character, 0) for character in names))
+        return bool(decoder.getstate()[0])

@@ -50,7 +50,7 @@ def byte_bpe(framed):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, cls_token="<s>", sep_token="</s>", **roles)
 
 
-def sentence_piece(template="<s> $A", pair="<s> $A <s> $B"):
+def sentence_piece(template="<s> $A", pair="<s> $A <s> $B", **options):
     """As Llama 2's: spaces become ▁, unknown characters become bytes, and nothing splits words beforehand."""
     words = dict.fromkeys(f"▁{word}" for word in " ".join(CORPUS).split())
     starts = dict.fromkeys(word[:end] for word in words for end in range(2, len(word) + 1))
@@ -63,4 +63,6 @@ def sentence_piece(template="<s> $A", pair="<s> $A <s> $B"):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     roles = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **roles)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, **roles, **{"chat_template": CHAT_TEMPLATE} | options
+    )

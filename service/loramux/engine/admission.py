@@ -11,7 +11,8 @@ _TOKENS_PER_ANSWER = 64
 
 def estimate_tokens(job: Job) -> int:
     tokens = sum(_characters(item) // _CHARACTERS_PER_TOKEN + 2 for item in job.inputs)
-    if sequences := getattr(job.parameters, "num_return_sequences", 0):
+    generation = getattr(job.parameters, "generation", job.parameters)
+    if sequences := getattr(generation, "num_beams", 0) or getattr(generation, "num_return_sequences", 0):
         return (tokens + _TOKENS_PER_ANSWER * len(job.inputs)) * int(sequences)
     return tokens * max(1, len(getattr(job.parameters, "candidate_labels", ())))
 

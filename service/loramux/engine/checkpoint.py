@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from loramux.errors import StartupError
 
-_SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*_Dense/model.safetensors"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "original/*"]
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 
@@ -29,9 +29,8 @@ class Checkpoint:
         digest = hashlib.sha256()
         for file in self.weight_files:
             name = file.resolve().name
-            if not (
-                self.commit and re.fullmatch("[0-9a-f]{64}", name)
-            ):  # The Hub's cache names a file by its hash.
+            # The Hub's cache names a file by its hash.
+            if not (self.commit and re.fullmatch("[0-9a-f]{64}", name)):
                 with file.open("rb") as stream:
                     name = hashlib.file_digest(stream, "sha256").hexdigest()
             digest.update(name.encode())

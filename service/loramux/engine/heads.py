@@ -1,10 +1,14 @@
 """The layers after the trunk, run on the few rows that need them.
 
 A head is transformers' own `AutoModelFor...` class with its trunk replaced by a stub that passes rows through.
-It is loaded with one trunk layer, which is enough to learn which of its weights the checkpoint holds.
+It is loaded with one trunk layer, which is enough to learn which of its weights the checkpoint holds, and to
+prove that the stub changes nothing.
 """
 
 import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +17,59 @@ import transformers
 from torch import Tensor, nn
 
 from loramux.adapters import blueprint as kinds
+from loramux.engine import pretrained
 from loramux.engine.checkpoint import Checkpoint
-from loramux.engine.layers.backend import Backend
+from loramux.engine.families import Shape, pooled_row
 from loramux.engine.layers.convert import convert_layers
 from loramux.engine.layers.linear import FloatMatrix, Linear
+from loramux.engine.trunk import Trunk
 
-_MODEL_CLASSES = {
-    kinds.MASKED_LM: transformers.MODEL_FOR_MASKED_LM_MAPPING,
-    kinds.LANGUAGE_MODEL: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+logger = logging.getLogger(__name__)
+
+_CLASSIFIERS = {
     kinds.SEQUENCE_CLASSIFIER: transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     kinds.TOKEN_CLASSIFIER: transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    kinds.SPAN_FINDER: transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING,
 }
+_MODEL_CLASSES = {
+    Shape.ENCODER: {
+        kinds.MASKED_LM: transformers.MODEL_FOR_MASKED_LM_MAPPING,
+        kinds.NEXT_SENTENCE: transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING,
+        **_CLASSIFIERS,
+    },
+    Shape.DECODER: {kinds.LANGUAGE_MODEL: transformers.MODEL_FOR_CAUSAL_LM_MAPPING, **_CLASSIFIERS},
+    Shape.ENCODER_DECODER: {
+        kinds.LANGUAGE_MODEL: transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        kinds.SEQUENCE_CLASSIFIER: _CLASSIFIERS[kinds.SEQUENCE_CLASSIFIER],
+    },
+}
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+
+
+class Shell:
+    """A model for a task, whose trunk is a stub."""
+
+    def __init__(self, model: Any, shape: Shape) -> None:
+        self.model = model
+        self._stub = _TrunkStub(model.base_model)
+        self._id = model.config.eos_token_id if shape is Shape.ENCODER_DECODER else 1  # a row that is pooled
+        if model.base_model is model:  # T5's language model is its own trunk.
+            model.shared, model.encoder, model.decoder = None, self._stub, self._stub
+        else:
+            setattr(
+                model, next(n for n, child in model.named_children() if child is model.base_model), self._stub
+            )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """[n, hidden] to [n, outputs]."""
+        self._stub.rows = rows[:, None]
+        ones = torch.ones((len(rows), 1), dtype=torch.long, device=rows.device)
+        return _logits(self.model(input_ids=ones * self._id, attention_mask=ones)).reshape(len(rows), -1)
 
 
 @dataclass
 class Head:
-    shell: Any
+    shell: Shell
     layers: dict[str, nn.Module]
     projection: str
     untrained: frozenset[str]
@@ -36,12 +77,11 @@ class Head:
     table_digest: str | None  # of a vocabulary projection
     own_projection: Tensor | None = None  # a classifier's, as `Adapter.projection`
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        """[n, hidden] to a vocabulary head's logits, or to what a classifier's projection takes."""
-        stub = self.shell.base_model
-        stub.rows = rows[:, None]
-        ones = torch.ones((len(rows), 1), dtype=torch.long, device=rows.device)
-        return self.shell(input_ids=ones, attention_mask=ones).logits.reshape(len(rows), -1)
+    def features(self, rows: Tensor) -> Tensor:
+        """[n, hidden] to what the projection takes."""
+        with _recorded(self.layers[self.projection]) as calls:
+            self.shell(rows)
+        return calls[0][0][0].reshape(len(rows), -1)
 
 
 class _Outputs(tuple[Any, ...]):
@@ -65,70 +105,130 @@ class _TrunkStub(nn.Module):
             return _Outputs((self.rows, self.pooler(self.rows)))
         return _Outputs((self.rows, self.pooler_activation(self.pooler(self.rows[:, 0]))))
 
-
-def head_kinds(config: Any, causal: bool) -> list[str]:
-    other_language_model = kinds.MASKED_LM if causal else kinds.LANGUAGE_MODEL
-    return [
-        kind
-        for kind, classes in _MODEL_CLASSES.items()
-        if type(config) in classes and kind != other_language_model
-    ]
+    decoder = forward  # OPT calls its trunk by this name.
 
 
-def load_head(
+def load_heads(
+    checkpoint: Checkpoint, trunk: Trunk, quantization: str, sample: Tensor, ids: list[int]
+) -> dict[str, Head]:
+    """Those that the checkpoint or an adapter can supply. `sample` is [n, hidden] of the trunk's output."""
+    config = trunk.model.config
+    heads = {}
+    for kind, classes in _MODEL_CLASSES[trunk.shape].items():
+        # Training a classifier leaves a tied vocabulary head in place, but no longer fit for the trunk.
+        stale = kind not in kinds.CLASSIFIERS and any(_made_for(config, other) for other in kinds.CLASSIFIERS)
+        if type(config) in classes and not stale:
+            try:
+                head = _load_head(kind, classes[type(config)], checkpoint, trunk, quantization, sample, ids)
+            except (_Unfaithful, AttributeError, IndexError, TypeError) as error:
+                logger.warning(
+                    "%s is not served: its head does not run apart from the trunk (%s).", kind, error
+                )
+                continue
+            if head:
+                heads[kind] = head
+    return heads
+
+
+class _Unfaithful(Exception):
+    pass
+
+
+def _made_for(config: Any, kind: str) -> bool:
+    return any(name.endswith(kinds.CLASSIFIERS[kind][1]) for name in config.architectures or ())
+
+
+def _load_head(
     kind: str,
+    model_class: Any,
     checkpoint: Checkpoint,
-    config: Any,
-    sample: Tensor,
+    trunk: Trunk,
     quantization: str,
-    backend: Backend,
-    table: Tensor,
+    sample: Tensor,
+    ids: list[int],
 ) -> Head | None:
-    """None for a head that neither the checkpoint nor an adapter can supply.
-
-    `sample` is [n, hidden] of the trunk's output. `table` is the trunk's token table, for tied heads to share.
-    """
-    config = copy.deepcopy(config)
-    config.num_hidden_layers = 1
-    config.pad_token_id = 0  # Rows are already pooled; this only has to differ from the stub's ids.
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:1]
-    shell, report = _MODEL_CLASSES[kind][type(config)].from_pretrained(
-        checkpoint.path, config=config, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
-    )
+    config = _shallow(trunk.model.config)
+    if kind == kinds.SPAN_FINDER:
+        config.num_labels = 2  # a start and an end
+    model, report = pretrained.load_model(model_class, checkpoint, config, ignore_mismatched_sizes=True)
+    if pretrained.stored_quantization(config):
+        model = model.dequantize()
     vocabulary = kind in kinds.VOCABULARY_HEADS
-    output = shell.get_output_embeddings() if vocabulary else None
-    tied = output is not None and output.weight is shell.get_input_embeddings().weight
-    setattr(shell, shell.base_model_prefix, _TrunkStub(shell.base_model))
+    output = model.get_output_embeddings() if vocabulary else None
+    tied = output is not None and output.weight is model.get_input_embeddings().weight
+    rows, expected = _run_whole(model, kind, trunk.shape, ids)
+    shell = Shell(model, trunk.shape)
 
-    names = {module: name for name, module in shell.named_modules() if not any(module.children())}
+    names = {module: name for name, module in model.named_modules() if not any(module.children())}
     projection = names[output or [module for module in names if isinstance(module, nn.Linear)][-1]]
-    parameters = dict(shell.named_parameters(remove_duplicate=False))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     leaves = {id(p): name for name, p in parameters.items() if name.rpartition(".")[0] in names.values()}
     aliases = {name: leaves[id(p)] for name, p in parameters.items() if leaves.get(id(p), name) != name}
-    untrained = {
-        *report["missing_keys"],
-        *(mismatch[0] for mismatch in report["mismatched_keys"]),
-    } & parameters.keys()
-    if kind in kinds.CLASSIFIERS:
-        # A token classifier's last layer would fit a text classifier too.
-        if not any(name.endswith(kinds.CLASSIFIERS[kind][1]) for name in config.architectures or ()):
-            untrained |= {name for name in parameters if name.startswith(f"{projection}.")}
-    elif untrained:
+    untrained = parameters.keys() & {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if kind not in kinds.CLASSIFIERS and untrained:
         return None
+    if kind in kinds.CLASSIFIERS and not _made_for(config, kind):  # Another kind's last layer may fit it too.
+        untrained |= {name for name in parameters if name.startswith(f"{projection}.")}
+
+    with _recorded(model.get_submodule(projection)) as calls:
+        actual = shell(rows)
+    actual = actual if vocabulary else calls[0][1].reshape(actual.shape)
+    if not (actual - expected).float().norm() <= 0.02 * expected.float().norm():  # It may be in 16 bits.
+        raise _Unfaithful("it answers differently")
 
     digest = kinds.table_digest(output.weight) if output is not None else None
     quantized = {projection: "int8"} if vocabulary and quantization == "int8" else {}
-    layers = convert_layers(shell, lambda name: quantized.get(name, "none"), backend)
+    layers = convert_layers(model, lambda name: quantized.get(name, "none"), trunk.backend)
     head = Head(shell, layers, projection, frozenset(untrained), aliases, digest)
     last = layers[projection]
     assert isinstance(last, Linear)
     if tied and not quantized:
-        last.adopt(FloatMatrix(table, last.bias))
+        last.adopt(FloatMatrix(trunk.embedding.weight, last.bias))
+    shell(sample)  # This quantizes it.
     if not vocabulary:
-        weight = last.convert(sample).dense().to(backend.dtype)
+        assert last.matrix
+        weight = last.matrix.dense().to(trunk.backend.dtype)
         bias = weight.new_zeros(len(weight)) if last.bias is None else last.bias
         head.own_projection = torch.cat([weight, bias[:, None]], dim=1)
-        shell.set_submodule(projection, nn.Identity())
-    head(sample)
     return head
+
+
+def _shallow(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for name in _DEPTHS:
+        if hasattr(config, name):
+            setattr(config, name, 1)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:1]
+    config.pad_token_id = 0  # Rows are already pooled; this only has to differ from the stub's ids.
+    config.use_cache = False
+    config._attn_implementation = None
+    return config
+
+
+def _run_whole(model: Any, kind: str, shape: Shape, ids: list[int]) -> tuple[Tensor, Tensor]:
+    """The trunk's rows that this head would be given for a text, and what transformers makes of the text."""
+    inputs = {"input_ids": torch.tensor([ids])}
+    if shape is Shape.ENCODER_DECODER:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    with _recorded(model.base_model if shape is Shape.ENCODER else model.get_decoder()) as calls:
+        logits = _logits(model(**inputs))
+    rows = calls[0][1][0][0]
+    if kind in (kinds.SEQUENCE_CLASSIFIER, kinds.NEXT_SENTENCE):
+        row = pooled_row(model.config, shape, ids)
+        rows = rows.mean(0, keepdim=True) if row is None else rows[row : row + 1]
+    return rows, logits.reshape(len(rows), -1)
+
+
+def _logits(outputs: Any) -> Tensor:
+    if hasattr(outputs, "start_logits"):
+        return torch.stack([outputs.start_logits, outputs.end_logits], dim=-1)
+    return outputs.logits
+
+
+@contextmanager
+def _recorded(module: nn.Module) -> Iterator[list[tuple[Any, Any]]]:
+    """The arguments and the result of each call meanwhile."""
+    calls: list[tuple[Any, Any]] = []
+    with module.register_forward_hook(lambda _, args, result: calls.append((args, result))):
+        yield calls

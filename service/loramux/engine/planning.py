@@ -5,7 +5,9 @@ import time
 from loramux import tasks
 from loramux.adapters.adapter import Adapter
 from loramux.engine.base import Base
+from loramux.engine.families import Shape, pooled_row
 from loramux.engine.sequence import Request, Sequence
+from loramux.engine.trunk import PackedTrunk
 from loramux.errors import InvalidInput, TooLarge, UnsupportedTask
 from loramux.jobs import Done
 from loramux.tasks.work import Model, Pass
@@ -15,10 +17,13 @@ class Planner:
     def __init__(self, base: Base, window: int, max_text_characters: int) -> None:
         self._base, self._window, self._max_text_characters = base, window, max_text_characters
         self._own_heads = base.blueprint.own_heads
+        config = base.trunk.model.config
+        packed = isinstance(base.trunk, PackedTrunk)
+        self._attention_shape = (config.num_hidden_layers, config.num_attention_heads) if packed else None
 
     def model(self, adapter: Adapter | None) -> Model:
         base = self._base.blueprint
-        adapter = adapter or Adapter()
+        adapted, adapter = adapter is not None, adapter or Adapter()
         return Model(
             heads=frozenset([adapter.head]) if adapter.head else self._own_heads,
             vocabulary=adapter.vocabulary or base.vocabulary,
@@ -27,6 +32,10 @@ class Planner:
             labels=adapter.labels if adapter.head else base.labels,
             problem_type=adapter.problem_type if adapter.head else base.problem_type,
             max_text_characters=self._max_text_characters,
+            adapted=adapted,
+            pooling=None if adapter.head else self._base.pooling,
+            attention_shape=self._attention_shape,
+            generation_settings=self._base.generation_settings,
         )
 
     def plan(self, request: Request) -> None:
@@ -47,14 +56,17 @@ class Planner:
                 raise (type(error)(f"Input {index}: {error}") if len(job.inputs) > 1 else error) from None
             request.plans.append(plan)
         passes = [work for plan in request.plans for work in plan.passes]
-        request.sequences = [self._sequence(request, index, work) for index, work in enumerate(passes)]
+        # A beam search is one pass that gives all of an input's sequences.
+        generation = getattr(job.parameters, "generation", job.parameters)
+        each = getattr(generation, "num_return_sequences", 1) // len(request.plans[0].passes) or 1
+        request.sequences = [self._sequence(request, at * each, work) for at, work in enumerate(passes)]
         request.unfinished = len(passes)
 
     def answer(self, request: Request) -> Done:
         reads = (sequence.read() for sequence in request.sequences)
         results = [plan.finish([next(reads) for _ in plan.passes]) for plan in request.plans]
         prompt_tokens = sum(p.prompt_tokens or sum(len(work.ids) for work in p.passes) for p in request.plans)
-        generated = sum(len(s.work.writer.ids) for s in request.sequences if s.work.writer)
+        generated = sum(s.work.writer.generated for s in request.sequences if s.work.writer)
         now = time.monotonic()
         started = request.started or now
         return Done(
@@ -66,14 +78,14 @@ class Planner:
         lead = adapter.virtual_tokens if adapter else 0
         preset = lead if adapter and adapter.prefix is not None else 0
         sequence = Sequence(request, index, work, [0] * lead + work.ids, (), preset=preset, computed=preset)
-        config = self._base.trunk.model.config
+        trunk = self._base.trunk
+        sequence.width = work.writer.width if work.writer else 1
         if work.rows is not None:
             sequence.rows = [row + lead for row in work.rows] if lead else work.rows
-        elif self._base.causal:  # As transformers does: the last token that is not padding.
-            padding = None if lead > preset else config.pad_token_id
-            sequence.rows = [lead + max((row for row, id in enumerate(work.ids) if id != padding), default=0)]
-        elif getattr(config, "classifier_pooling", None) == "mean":
+        elif (row := pooled_row(trunk.model.config, trunk.shape, work.ids)) is None:
             sequence.rows, sequence.averaged = range(preset, len(sequence.ids)), True
-        else:
-            sequence.rows = [preset]
+        elif trunk.shape is Shape.ENCODER:
+            sequence.rows = [preset]  # With a tuned prompt, that is its first token, as in PEFT.
+        else:  # With a tuned prompt, transformers sees no ids, and takes the last row.
+            sequence.rows = [lead + (len(work.ids) - 1 if lead > preset else row)]
         return sequence

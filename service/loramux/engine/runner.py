@@ -14,20 +14,23 @@ from torch import Tensor
 from loramux.adapters.adapter import Adapter
 from loramux.adapters.blueprint import LANGUAGE_MODEL, VOCABULARY_HEADS
 from loramux.engine.base import Base
-from loramux.engine.layers.attention import KvStore
+from loramux.engine.layers.attention import KvStore, Watch
 from loramux.engine.layers.edits import edited
 from loramux.engine.layers.low_rank import Run
-from loramux.engine.sampling import sample
+from loramux.engine.sampling import rank, sample
 from loramux.engine.sequence import Chunk
-from loramux.engine.trunk import Piece
+from loramux.engine.trunk import PackedTrunk, Piece
+from loramux.tasks.work import Line
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Outcome:
     chunk: Chunk
+    lines: Sequence[Line] = ()  # those that get a token in this step
+    watch: Watch | None = None
     rows_read: int = 0
     read: np.ndarray | None = None  # [rows, outputs]
-    choice: np.ndarray | None = None  # [1, columns]: see `Choice.from_row`
+    choice: np.ndarray | None = None  # [lines, columns], from `sample` or `rank`
 
 
 class _Readout(NamedTuple):
@@ -40,7 +43,7 @@ class _Group(NamedTuple):
 
     head: str | None
     adapter: Adapter | None  # set only if it edits this head
-    sampled: bool
+    candidates: int | None  # as their writers have it; None if the rows are only read
 
 
 class _Transfer:
@@ -71,84 +74,86 @@ class _Transfer:
 class Runner:
     """`run` changes no sequence, so a step that failed can be run again in parts."""
 
-    def __init__(self, base: Base, store: KvStore | None) -> None:
-        self._base, self._store = base, store
+    def __init__(self, base: Base) -> None:
+        self._base = base
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
         outcomes = [Outcome(chunk) for chunk in sorted(chunks, key=lambda c: id(c.sequence.request.adapter))]
-        hidden = self._base.trunk([self._piece(outcome.chunk) for outcome in outcomes], self._store)
+        for outcome in outcomes:
+            sequence, tokens = outcome.chunk
+            if sequence.work.writer and tokens == sequence.remaining:
+                outcome.lines = sequence.work.writer.lines()
+        hidden, counts = self._forward(outcomes)
 
+        transfer = _Transfer()
         groups: dict[_Group, list[_Readout]] = defaultdict(list)
         means: list[Tensor] = []
         start = 0
-        for outcome in outcomes:
+        for outcome, count in zip(outcomes, counts, strict=True):
             sequence, tokens = outcome.chunk
-            adapter, head = sequence.request.adapter, sequence.work.head
+            adapter, work = sequence.request.adapter, sequence.work
             stop = bisect.bisect_left(sequence.rows, sequence.computed + tokens)
             rows = [start + row - sequence.computed for row in sequence.rows[sequence.rows_read : stop]]
             outcome.rows_read = len(rows)
             if sequence.averaged:
                 means.append(hidden[rows[0] : rows[-1] + 1].mean(0, keepdim=True))
                 rows = [len(hidden) + len(means) - 1]
-            if rows:
-                groups[self._group(head, adapter, False)].append(_Readout(outcome, rows))
-            start += tokens
-            if sequence.work.writer and tokens == sequence.remaining:
-                groups[self._group(LANGUAGE_MODEL, adapter, True)].append(_Readout(outcome, [start - 1]))
+            if rows and outcome.watch:
+                weights = outcome.watch.weights[-len(rows) :]
+                transfer.add(F.pad(weights, (0, len(sequence.ids) - weights.shape[1])))
+                transfer.assign(outcome, "read")
+            elif rows:
+                groups[self._group(work.head, adapter)].append(_Readout(outcome, rows))
+            start += count
+            if work.writer and outcome.lines:
+                group = self._group(LANGUAGE_MODEL, adapter, work.writer.candidates)
+                groups[group].append(_Readout(outcome, list(range(start - len(outcome.lines), start))))
         if means:
             hidden = torch.cat([hidden, *means])
 
-        transfer = _Transfer()
         for group, readouts in groups.items():
             rows = [row for readout in readouts for row in readout.rows]
             self._read(group, readouts, hidden.index_select(0, self._base.backend.integers(rows)), transfer)
         transfer.run()
         return outcomes
 
-    def _piece(self, chunk: Chunk) -> Piece:
-        sequence, tokens = chunk
-        adapter, store = sequence.request.adapter, self._store
-        if store and sequence.fresh and adapter and adapter.prefix is not None:
-            slots = self._base.backend.integers(store.slots(sequence.pages, sequence.preset))
-            store.tensor.index_copy_(2, slots, adapter.prefix)
-        span = slice(sequence.computed, sequence.computed + tokens)
-        type_ids = sequence.work.type_ids
-        if type_ids:
-            type_ids = ([0] * (len(sequence.ids) - len(type_ids)) + type_ids)[span]
-        return Piece(sequence.ids[span], sequence.computed, adapter, type_ids, sequence.pages)
+    def release(self) -> None:
+        """Lets go of what is kept from one step to the next."""
+        self._base.trunk.release()
 
-    def _group(self, head: str | None, adapter: Adapter | None, sampled: bool) -> _Group:
-        edits_head = (
-            head
-            and adapter
-            and adapter.edits
-            and not adapter.edits.keys().isdisjoint(self._base.heads[head].layers)
-        )
-        return _Group(head, adapter if edits_head else None, sampled)
+    def _forward(self, outcomes: list[Outcome]) -> tuple[Tensor, list[int]]:
+        """The trunk's output, [rows, hidden], and how many of the rows each outcome has."""
+        raise NotImplementedError
+
+    def _group(self, head: str | None, adapter: Adapter | None, candidates: int | None = None) -> _Group:
+        edits_head = head and adapter and not adapter.edits.keys().isdisjoint(self._base.heads[head].layers)
+        return _Group(head, adapter if edits_head else None, candidates)
 
     def _read(self, group: _Group, readouts: list[_Readout], rows: Tensor, transfer: _Transfer) -> None:
+        edges = np.cumsum([0, *(len(readout.rows) for readout in readouts)]).tolist()
+        parts = [(readout.outcome, slice(*edges[at : at + 2])) for at, readout in enumerate(readouts)]
         if group.head:
             head = self._base.heads[group.head]
             with edited(head.layers, [Run(0, 1, group.adapter)]):
-                rows = head(rows)
-        edges = np.cumsum([0, *(len(readout.rows) for readout in readouts)]).tolist()
-        parts = [
-            (readout.outcome, slice(*edges[index : index + 2])) for index, readout in enumerate(readouts)
-        ]
+                if group.head in VOCABULARY_HEADS or (
+                    group.adapter and head.projection in group.adapter.edits
+                ):
+                    rows = head.shell(rows)
+                else:
+                    self._classify(group.head, parts, head.features(rows), transfer)
+                    return
 
-        if group.sampled:
-            writers = [outcome.chunk.sequence.work.writer for outcome, _ in parts]
-            transfer.add(sample(rows, [writer for writer in writers if writer]))
-            for outcome, part in parts:
-                transfer.assign(outcome, "choice", part)
-        elif group.head is None or group.head in VOCABULARY_HEADS:
+        if group.candidates is None:
             for outcome, part in parts:
                 sequence = outcome.chunk.sequence
                 reduce = sequence.work.reduce
                 transfer.add(reduce(rows[part], sequence.rows_read) if reduce else rows[part])
                 transfer.assign(outcome, "read")
         else:
-            self._classify(group.head, parts, rows, transfer)
+            lines = [line for outcome, _ in parts for line in outcome.lines]
+            transfer.add(rank(rows, lines, group.candidates) if group.candidates else sample(rows, lines))
+            for outcome, part in parts:
+                transfer.assign(outcome, "choice", part)
 
     def _classify(
         self, head: str, parts: list[tuple[Outcome, slice]], features: Tensor, transfer: _Transfer
@@ -169,3 +174,27 @@ class Runner:
         )
         assert projection is not None
         return projection
+
+
+class PackedRunner(Runner):
+    def __init__(self, base: Base, trunk: PackedTrunk, store: KvStore | None) -> None:
+        super().__init__(base)
+        self._trunk, self._store = trunk, store
+
+    def _forward(self, outcomes: list[Outcome]) -> tuple[Tensor, list[int]]:
+        hidden = self._trunk([self._piece(outcome) for outcome in outcomes], self._store)
+        return hidden, [outcome.chunk.tokens for outcome in outcomes]
+
+    def _piece(self, outcome: Outcome) -> Piece:
+        sequence, tokens = outcome.chunk
+        adapter, store = sequence.request.adapter, self._store
+        if store and sequence.fresh and adapter and adapter.prefix is not None:
+            slots = self._base.backend.integers(store.slots(sequence.pages, sequence.preset))
+            store.tensor.index_copy_(2, slots, adapter.prefix)
+        if sequence.work.attention:
+            outcome.watch = Watch(*sequence.work.attention)
+        span = slice(sequence.computed, sequence.computed + tokens)
+        type_ids = sequence.work.type_ids
+        if type_ids:
+            type_ids = ([0] * (len(sequence.ids) - len(type_ids)) + type_ids)[span]
+        return Piece(sequence.ids[span], sequence.computed, adapter, type_ids, sequence.pages, outcome.watch)

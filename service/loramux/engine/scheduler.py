@@ -143,8 +143,11 @@ class PagedScheduler(Scheduler):
             self.pool.release(sequence.pages)
             sequence.pages = []
 
+    def _pages_needed(self, sequence: Sequence) -> int:
+        return self.pool.pages_for(len(sequence.ids))
+
     def _grow(self, sequence: Sequence) -> None:
-        while sequence.pages and len(sequence.pages) < self.pool.pages_for(len(sequence.ids)):
+        while sequence.pages and len(sequence.pages) < self._pages_needed(sequence):
             if self.pool.free:
                 sequence.pages.append(self.pool.take())
             else:
@@ -158,7 +161,7 @@ class PagedScheduler(Scheduler):
             return False
         name_pages(sequence.page_names, sequence.request.owner, sequence.ids, pool.page_tokens)
         stored = pool.share(sequence.page_names[: sequence.reusable // pool.page_tokens])
-        needed = pool.pages_for(len(sequence.ids))
+        needed = self._pages_needed(sequence)
         while pool.free < needed - len(stored):
             if not self._reclaim(tenant, needed, _Tenant.pages, pool.size):
                 pool.release(stored)
@@ -203,3 +206,21 @@ class PagedScheduler(Scheduler):
                     allowance -= chunks[-1].tokens
                     budget -= chunks[-1].tokens
         return chunks
+
+
+class PaddedScheduler(PagedScheduler):
+    """For padded trunks, which take a prompt whole and keep their own keys and values. Pages only count them."""
+
+    def advance(self, chunk: Chunk) -> None:
+        chunk.sequence.computed += chunk.tokens
+        chunk.sequence.fresh = False
+
+    def _pages_needed(self, sequence: Sequence) -> int:
+        return min(self.pool.pages_for(len(sequence.ids) * sequence.width), self.pool.size)
+
+    def _admit(self, tenant: _Tenant) -> bool:
+        backlog = sum(other.backlog() for other in self._tenants.values())
+        return backlog < self._step_tokens and super()._admit(tenant)
+
+    def _prompt_chunks(self, tenants: list[_Tenant], budget: int) -> list[Chunk]:
+        return [Chunk(s, s.remaining) for tenant in tenants for s in tenant.running if s.remaining > 1]

@@ -40,11 +40,12 @@ class Sequence:
     """Progress is one number, `computed`. A prompt, a new token and a restart differ only in what remains."""
 
     request: Request
-    index: int  # within the request
+    index: int  # of its first answer, among the request's generated sequences
     work: Pass
     ids: list[int]  # zeros for the adapter's virtual tokens, then the text, then what was generated
     rows: Rows[int]  # positions in `ids` to read
     averaged: bool = False  # its rows are averaged before the head
+    width: int = 1  # beams
     preset: int = 0  # leading positions whose keys and values come from the adapter
     computed: int = 0
     rows_read: int = 0

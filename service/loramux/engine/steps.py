@@ -9,16 +9,19 @@ import torch
 
 from loramux.engine import resources
 from loramux.engine.base import Base
+from loramux.engine.families import Shape, kv_shape_of
 from loramux.engine.layers.attention import KvStore
+from loramux.engine.padded.runner import PaddedRunner
+from loramux.engine.padded.trunk import PaddedTrunk
 from loramux.engine.pages import Owner, PagePool
-from loramux.engine.runner import Outcome, Runner
-from loramux.engine.scheduler import PagedScheduler, Scheduler
+from loramux.engine.runner import Outcome, PackedRunner, Runner
+from loramux.engine.scheduler import PaddedScheduler, PagedScheduler, Scheduler
 from loramux.engine.sequence import Chunk, Request
 from loramux.engine.settings import EngineSettings
 from loramux.engine.stats import Observations
+from loramux.engine.trunk import PackedTrunk
 from loramux.errors import LoramuxError, Overloaded, StartupError
 from loramux.jobs import Delta
-from loramux.tasks.work import Choice
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +33,24 @@ class Steps:
     def __init__(self, base: Base, settings: EngineSettings, observations: Observations) -> None:
         self._base, self._observe = base, observations.add
         self.window = base.blueprint.window
-        on_cpu = base.backend.device.type == "cpu"
-        step_tokens = settings.max_batch_tokens or (512 if on_cpu else 8192)
-        self._pool, store = None, None
+        trunk = base.trunk
+        step_tokens = settings.max_batch_tokens or (512 if base.backend.device.type == "cpu" else 8192)
+        self._pool = None if trunk.shape is Shape.ENCODER else _make_pool(base, settings)
         self.scheduler = Scheduler(step_tokens)
-        if base.causal and (shape := base.blueprint.kv_shape):
-            page_tokens = settings.kv_page_tokens or (256 if base.backend.varlen else 16)
-            if base.backend.varlen and page_tokens % 256:
-                raise StartupError("On this GPU, `kv_page_tokens` must be a multiple of 256.")
-            token_bytes = 2 * int(np.prod(shape)) * base.backend.dtype.itemsize
-            pages = (
-                resources.kv_pool_tokens(settings, base.backend, token_bytes, self.window + page_tokens)
-                // page_tokens
-            )
-            if pages < 1:
-                raise StartupError(
-                    f"Too little memory for a KV pool: a page needs {page_tokens * token_bytes} bytes."
-                )
-            self._pool, store = PagePool(pages, page_tokens), KvStore(shape, pages, page_tokens, base.backend)
-            self.scheduler = PagedScheduler(step_tokens, settings.max_sequences, self._pool)
-            self.window = min(self.window, pages * page_tokens)  # so that any one sequence fits
-        self.runner = Runner(base, store)
+        store = None
+        if pool := self._pool:
+            self.window = min(self.window, pool.size * pool.page_tokens)  # so that any one sequence fits
+            if isinstance(trunk, PackedTrunk):
+                self.scheduler = PagedScheduler(step_tokens, settings.max_sequences, pool)
+                store = KvStore(kv_shape_of(trunk.model.config), pool.size, pool.page_tokens, base.backend)
+            else:
+                self.scheduler = PaddedScheduler(step_tokens, settings.max_sequences, pool)
+        self.runner: Runner
+        if isinstance(trunk, PackedTrunk):
+            self.runner = PackedRunner(base, trunk, store)
+        else:
+            assert isinstance(trunk, PaddedTrunk)
+            self.runner = PaddedRunner(base, trunk)
 
     @property
     def kv_usage(self) -> float:
@@ -64,6 +64,7 @@ class Steps:
     def step(self) -> list[Progress]:
         chunks = self.scheduler.schedule()
         if not chunks:
+            self.runner.release()
             return []
         started = time.monotonic()
         requests = {chunk.sequence.request for chunk in chunks}
@@ -102,7 +103,7 @@ class Steps:
                     failure if out_of_memory else LoramuxError("The model failed on this input.")
                 )
         # Out here, the traceback no longer holds the failed step's tensors.
-        self._base.trunk.release()
+        self.runner.release()
         if self._base.backend.device.type == "cuda":
             torch.cuda.empty_cache()
         half = len(chunks) // 2
@@ -122,10 +123,9 @@ class Steps:
 
         progress: list[Progress] = []
         if writer and outcome.choice is not None:
-            choice = Choice.from_row(outcome.choice[0].tolist(), writer.parameters.top_logprobs)
-            token = writer.accept(choice, sequence.read())
-            if not writer.result:
-                sequence.ids.append(choice.id)
+            written = writer.accept(outcome.choice, sequence.read())
+            if not writer.done:
+                sequence.ids.append(writer.ids[-1])
             now = time.monotonic()
             histogram = (
                 "inter_token_latency_seconds" if sequence.last_token_at else "time_to_first_token_seconds"
@@ -133,10 +133,30 @@ class Steps:
             self._observe(histogram, now - (sequence.last_token_at or request.arrived))
             sequence.last_token_at = now
             if request.job.stream:
-                progress.append((request, Delta(request.job.id, sequence.index, token, writer.result)))
+                progress += [
+                    (request, Delta(request.job.id, sequence.index + offset, token, finished))
+                    for offset, token, finished in written
+                ]
         if not sequence.remaining:
             self.scheduler.finish(sequence)
             request.unfinished -= 1
             if not request.unfinished:
                 progress.append((request, None))
         return progress
+
+
+def _make_pool(base: Base, settings: EngineSettings) -> PagePool:
+    backend = base.backend
+    page_tokens = settings.kv_page_tokens or (256 if backend.varlen else 16)
+    if backend.varlen and page_tokens % 256:
+        raise StartupError("On this GPU, `kv_page_tokens` must be a multiple of 256.")
+    token_bytes = 2 * int(np.prod(kv_shape_of(base.trunk.model.config))) * backend.dtype.itemsize
+    longest = base.blueprint.window + page_tokens
+    if isinstance(base.trunk, PaddedTrunk):  # Padding may double what is held, and a source comes on top.
+        token_bytes, longest = 2 * token_bytes, 2 * longest
+    pages = resources.kv_pool_tokens(settings, backend, token_bytes, longest) // page_tokens
+    if pages < 1:
+        raise StartupError(
+            f"Too little memory for a KV pool: a page needs {page_tokens * token_bytes} bytes."
+        )
+    return PagePool(pages, page_tokens)

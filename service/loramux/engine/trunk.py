@@ -1,14 +1,17 @@
 """The layers that every task and adapter share, run on a batch packed into one row."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from loramux.adapters.adapter import Adapter
-from loramux.engine.layers.attention import KvStore, PackedAttention, Span
+from loramux.engine.families import Shape, kv_shape_of
+from loramux.engine.layers.attention import IMPLEMENTATION, KvStore, PackedAttention, Span, Watch
 from loramux.engine.layers.backend import Backend
 from loramux.engine.layers.convert import convert_layers
 from loramux.engine.layers.edits import edited
@@ -24,66 +27,101 @@ class Piece(NamedTuple):
     adapter: Adapter | None = None
     type_ids: Sequence[int] | None = None
     pages: Sequence[int] = ()
+    watch: Watch | None = None
 
 
 class Trunk:
-    def __init__(self, model: Any, quantization: str, backend: Backend) -> None:
-        self.model = model
-        self.backend = backend
-        prefix = f"{self.model.base_model_prefix}."
+    """A transformers model with our layers in it. Subclasses say how a batch goes through it."""
+
+    def __init__(self, model: Any, shape: Shape, quantization: str, backend: Backend) -> None:
+        self.model, self.shape, self.backend = model, shape, backend
         layers = convert_layers(model, lambda _: quantization, backend)
-        self.layers = {prefix + name: layer for name, layer in layers.items()}
+        self.layers = {f"{model.base_model_prefix}.{name}": layer for name, layer in layers.items()}
+        self.adaptable = list(self.layers)  # the layers that an adapter may change
         self._slot, self._planner = LowRankSlot(), LowRankPlanner(backend)
-        for index, layer in enumerate(layer for layer in layers.values() if isinstance(layer, Linear)):
+        self._linears = [layer for layer in layers.values() if isinstance(layer, Linear)]
+        for index, layer in enumerate(self._linears):
             layer.index, layer.low_rank = index, self._slot
-        self.embedding = self.model.get_input_embeddings()
-        self._segments = getattr(self.model.config, "type_vocab_size", 0) > 1
-        self.takes_cache = bool(
-            {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys()
+        self.embedding = model.get_input_embeddings()
+        self._segments = (getattr(model.config, "type_vocab_size", None) or 0) > 1
+        self._keywords = inspect.signature(model.forward).parameters.keys()
+        self.cache_keyword = next(
+            (name for name in ("cache", "past_key_values") if name in self._keywords), None
         )
         # RoBERTa and its kin count positions from their padding index, and do not count padding.
         self.padding_position: int | None = getattr(getattr(model, "embeddings", None), "padding_idx", None)
 
-    def __call__(self, pieces: Sequence[Piece], store: KvStore | None) -> Tensor:
-        """The pieces' outputs end to end, [tokens, hidden]. A decoder's keys and values go into `store`."""
-        spans, runs = [], list[Run]()
-        start = 0
-        for piece in pieces:
-            prefix = piece.adapter.prefix if piece.adapter and not store else None
-            spans.append(Span(start, len(piece.ids), piece.past, piece.pages, prefix))
-            joins = runs and runs[-1].adapter is piece.adapter
-            runs.append(Run(runs.pop().start if joins else start, start + len(piece.ids), piece.adapter))
-            start += len(piece.ids)
+    def calibrate(self, ids: list[int]) -> Tensor:
+        """Quantizes the layers, by what they get from this text. Returns its output, [tokens, hidden]."""
+        hidden = self._alone(ids)
+        for layer in self._linears:
+            if not layer.matrix:  # such as an expert that no token chose
+                layer.convert(hidden.new_ones(layer.in_features))
+        return hidden
 
-        table = np.zeros(
-            (3, 1, start), dtype=np.int64
-        )  # ids, positions and segments, sent to the device as one
-        for piece, span in zip(pieces, spans, strict=True):
-            columns = table[:, 0, span.start : span.start + span.queries]
-            columns[0], columns[1], columns[2] = piece.ids, self._positions(piece), piece.type_ids or 0
-        ids, positions, type_ids = self.backend.integers(table)
-        extras: dict[str, Any] = {"use_cache": False} if self.takes_cache else {}
-        if self._segments:
-            extras["token_type_ids"] = type_ids
-
-        self._slot.current = self._planner.plan(runs)
-        try:
-            with edited(self.layers, runs):
-                embeddings = self.embedding(ids)
-                for piece, span in zip(pieces, spans, strict=True):
-                    if piece.adapter and piece.adapter.prompt is not None:
-                        prompt = piece.adapter.prompt[piece.past : piece.past + span.queries]
-                        embeddings[0, span.start : span.start + len(prompt)] = prompt
-                packed = PackedAttention(spans, store, self.backend)
-                return self.model(inputs_embeds=embeddings, position_ids=positions, packed=packed, **extras)[
-                    0
-                ][0]
-        finally:
-            self._slot.current = None
+    def prepare(self, texts: list[list[int]]) -> float:
+        """Gets ready for batches. Returns how far a batch of these texts is from each run alone, as a ratio."""
+        raise NotImplementedError
 
     def release(self) -> None:
         """Lets go of the last step's adapters."""
         self._planner.release()
+
+    def _alone(self, ids: list[int]) -> Tensor:
+        """As transformers runs one text."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _adapted(self, runs: Sequence[Run]) -> Iterator[None]:
+        self._slot.current = self._planner.plan(runs)
+        try:
+            with edited(self.layers, runs):
+                yield
+        finally:
+            self._slot.current = None
+
+
+class PackedTrunk(Trunk):
+    def __call__(self, pieces: Sequence[Piece], store: KvStore | None) -> Tensor:
+        """The pieces' outputs end to end, [tokens, hidden]. A decoder's keys and values go into `store`."""
+        spans = []
+        start = 0
+        for piece in pieces:
+            prefix = piece.adapter.prefix if piece.adapter and not store else None
+            spans.append(Span(start, len(piece.ids), piece.past, piece.pages, prefix, piece.watch))
+            start += len(piece.ids)
+
+        table = np.zeros((3, 1, start), dtype=np.int64)  # ids, positions and segments, to be sent as one
+        for piece, span in zip(pieces, spans, strict=True):
+            columns = table[:, 0, span.start : span.start + span.queries]
+            columns[0], columns[1], columns[2] = piece.ids, self._positions(piece), piece.type_ids or 0
+        ids, positions, type_ids = self.backend.integers(table)
+        extras: dict[str, Any] = {"use_cache": False} if self.cache_keyword else {}
+        if self._segments:
+            extras["token_type_ids"] = type_ids
+
+        with self._adapted(runs_of([(piece.adapter, len(piece.ids)) for piece in pieces])):
+            embeddings = self.embedding(ids)
+            for piece, span in zip(pieces, spans, strict=True):
+                if piece.adapter and piece.adapter.prompt is not None:
+                    prompt = piece.adapter.prompt[piece.past : piece.past + span.queries]
+                    embeddings[0, span.start : span.start + len(prompt)] = prompt
+            packed = PackedAttention(spans, store, self.backend)
+            outputs = self.model(inputs_embeds=embeddings, position_ids=positions, packed=packed, **extras)
+        return outputs[0][0]
+
+    def prepare(self, texts: list[list[int]]) -> float:
+        alone = torch.cat([self._alone(ids) for ids in texts])
+        self.model.set_attn_implementation(IMPLEMENTATION)
+        store = None
+        if self.shape is Shape.DECODER:
+            store = KvStore(kv_shape_of(self.model.config), len(texts), 256, self.backend)
+        return relative_error(
+            self([Piece(ids, pages=[page]) for page, ids in enumerate(texts)], store), alone
+        )
+
+    def _alone(self, ids: list[int]) -> Tensor:
+        return self.model(inputs_embeds=self.embedding(self.backend.integers([ids])))[0][0]
 
     def _positions(self, piece: Piece) -> np.ndarray:
         padding = self.padding_position
@@ -91,3 +129,20 @@ class Trunk:
             return np.arange(piece.past, piece.past + len(piece.ids))
         counted = np.not_equal(piece.ids, padding) | bool(piece.adapter and piece.adapter.prompt is not None)
         return (counted.cumsum() + piece.past) * counted + padding
+
+
+def runs_of(parts: Sequence[tuple[Adapter | None, int]]) -> list[Run]:
+    """Each part is an adapter and its number of units. Neighbours that share an adapter are joined."""
+    runs: list[Run] = []
+    stop = 0
+    for adapter, units in parts:
+        start = runs.pop().start if runs and runs[-1].adapter is adapter else stop
+        stop += units
+        runs.append(Run(start, stop, adapter))
+    return runs
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    if actual.is_meta:
+        return 0.0
+    return float((actual - expected).float().norm() / expected.float().norm())

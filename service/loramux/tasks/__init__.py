@@ -2,6 +2,7 @@
 
 A module has `serves(model) -> bool` and `plan(item, parameters, model) -> Plan`: text to token sequences, and
 what the engine reads from them to an answer. With `QUICK = True`, short inputs skip the worker threads.
+With `NEEDS_NO_HEAD = True`, it is listed after the tasks that a model was trained for.
 """
 
 import functools
@@ -21,4 +22,5 @@ def registry() -> dict[str, ModuleType]:
 
 
 def served_by(model: Model) -> tuple[str, ...]:
-    return tuple(name for name, task in registry().items() if task.serves(model))
+    served = [name for name, task in registry().items() if task.serves(model)]
+    return tuple(sorted(served, key=lambda name: hasattr(registry()[name], "NEEDS_NO_HEAD")))

@@ -1,5 +1,8 @@
 """Checks and arithmetic that several tasks share."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from tokenizers import Encoding
 
@@ -17,6 +20,21 @@ def encode(text: object, model: Model) -> Encoding:
     if not len(encoding):
         raise InvalidInput("The text is empty, or holds nothing that the model can read.")
     return encoding
+
+
+def check_ids(name: str, ids: list[Any], model: Model) -> None:
+    for id in ids:
+        if type(id) is not int or not 0 <= id < model.embedding_rows:
+            raise InvalidInput(
+                f"{name} holds {id!r}, and token ids run from 0 to {model.embedding_rows - 1}."
+            )
+
+
+def token_ids(name: str, ids: list[Any], model: Model) -> list[int]:
+    if not ids:
+        raise InvalidInput(f"{name} is empty.")
+    check_ids(name, ids, model)
+    return list(ids)
 
 
 def too_long(tokens: int, model: Model, advice: str) -> InvalidInput:
@@ -43,11 +61,19 @@ def fit(texts: list[list[int]], model: Model, truncation: str | None) -> Framed:
 
 
 def window_starts(tokens: int, room: int, overlap: int) -> range:
-    if (
-        tokens > room and overlap > room * 3 // 4
-    ):  # Nearer the window, a short request could ask for any work.
+    # Nearer the window, a short request could ask for any amount of work.
+    if tokens > room and overlap > room * 3 // 4:
         raise InvalidInput(f"Windows hold {room} tokens of text, so they can share at most {room * 3 // 4}.")
     return range(0, tokens - overlap, room - overlap) if tokens > room else range(1)
+
+
+def ranked_labels(
+    labels: Sequence[str], scores: np.ndarray, logits: np.ndarray, top_k: int | None = None
+) -> list[dict[str, Any]]:
+    """Best first, by `logits`, which still differ where scores have rounded to 0 or 1."""
+    order = np.argsort(-logits, kind="stable")[:top_k]
+    ranked = zip(order.tolist(), scores[order].tolist(), strict=True)
+    return [{"label": labels[index], "score": score} for index, score in ranked]
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ClassificationParameters, TextPair
-from loramux.tasks.inputs import encode, fit, softmax
+from loramux.tasks.inputs import encode, fit, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
 
 QUICK = True
@@ -39,9 +39,7 @@ def classify(
             scores = softmax(logits)
         elif function == "sigmoid":
             scores = np.exp(-np.logaddexp(0, -logits))
-        order = np.argsort(-logits, kind="stable")[: parameters.top_k]
-        ranked = zip(order.tolist(), scores[order].tolist(), strict=True)
-        return [{"label": labels[index], "score": score} for index, score in ranked]
+        return ranked_labels(labels, scores, logits, parameters.top_k)
 
     return Plan([Pass(framed.ids, head, rows=None, type_ids=framed.type_ids)], finish)
 

@@ -10,10 +10,11 @@ from loramux.adapters.blueprint import LANGUAGE_MODEL
 from loramux.errors import InvalidInput
 from loramux.jobs import Generation
 from loramux.parameters import Chat, GenerationParameters
-from loramux.tasks.grammar import JsonGrammar
-from loramux.tasks.inputs import encode, too_long
+from loramux.tasks import rewriting
+from loramux.tasks.inputs import encode, token_ids, too_long
+from loramux.tasks.rules import Rules
 from loramux.tasks.work import Model, Pass, Plan
-from loramux.tasks.writer import SequenceWriter, choose_seed
+from loramux.tasks.writer import make_writers
 
 
 def serves(model: Model) -> bool:
@@ -24,14 +25,17 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
     prompt = _prompt(item, model)
     if parameters.truncate:
         prompt = prompt[-parameters.truncate :]
+    if model.generation_settings is not None:
+        if len(prompt) > model.window:
+            raise too_long(len(prompt), model, "Shorten it, or set `truncate`.")
+        return rewriting.plan_ids(prompt, parameters, model, model.generation_settings[""])
+    if (parameters.num_beams or 1) > 1:
+        raise InvalidInput("`num_beams` is for encoder-decoders. This model decodes greedily, or samples.")
     limit = _new_token_limit(len(prompt), parameters, model)
-    _check_ids("`logit_bias`", list(parameters.logit_bias), model)
-    grammar = None if parameters.json_schema is None else JsonGrammar(parameters.json_schema, model)
-    seed = choose_seed(parameters)
-    writers = [
-        SequenceWriter(prompt, limit, parameters, model.vocabulary, seed, index, grammar and grammar.fork())
-        for index in range(parameters.num_return_sequences)
-    ]
+    rules = Rules(
+        limit, model.vocabulary.end_ids, parameters.min_new_tokens or 0, parameters.no_repeat_ngram_size or 0
+    )
+    writers = make_writers(prompt, rules, parameters, model, prompt)
 
     def score_prompt(logits: Tensor, first: int) -> Tensor:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
@@ -55,10 +59,7 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
 
 def _prompt(item: Any, model: Model) -> list[int]:
     if isinstance(item, list):
-        if not item:
-            raise InvalidInput("The prompt is empty.")
-        _check_ids("The prompt", item, model)
-        return list(item)
+        return token_ids("The prompt", item, model)
     if not isinstance(item, Chat):
         return model.vocabulary.frame(encode(item, model).ids).ids
     if not model.vocabulary.chat_template:
@@ -70,14 +71,6 @@ def _prompt(item: Any, model: Model) -> list[int]:
     except TemplateError as error:
         raise InvalidInput(f"The model's chat template refused the messages: {error}") from None
     return list(encode(text, model).ids)  # A template writes its own special tokens.
-
-
-def _check_ids(name: str, ids: list[Any], model: Model) -> None:
-    for id in ids:
-        if type(id) is not int or not 0 <= id < model.embedding_rows:
-            raise InvalidInput(
-                f"{name} holds {id!r}, and token ids run from 0 to {model.embedding_rows - 1}."
-            )
 
 
 def _new_token_limit(prompt_tokens: int, parameters: GenerationParameters, model: Model) -> int:

@@ -1,15 +1,18 @@
 """What a task asks of the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from loramux.jobs import Generation, Token
 from loramux.parameters import GenerationParameters
+from loramux.tasks.pooling import Pooling
 from loramux.text.vocabulary import Vocabulary
+
+IMPOSSIBLE = -1e9  # the score of a token that a beam may not take
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Model:
     labels: tuple[str, ...]
     problem_type: str | None
     max_text_characters: int
+    adapted: bool = False
+    pooling: Pooling | None = None  # None if it gives no embeddings
+    attention_shape: tuple[int, int] | None = None  # layers and heads; None if its weights cannot be read
+    # An encoder-decoder's own, by task. The key "" has those for any other task.
+    generation_settings: Mapping[str, Mapping[str, Any]] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,20 +49,46 @@ class Choice:
         return cls(int(row[0]), row[1], alternatives[:keep])
 
 
-class Writer(Protocol):
-    """The state of one generated sequence."""
+class Line(NamedTuple):
+    """A text that wants its next token."""
 
     parameters: GenerationParameters
-    prompt: list[int]
+    lead: list[int]  # what the decoder was given: the prompt, or an encoder-decoder's start token
     ids: list[int]  # generated so far
-    draw: float  # uniform in [0, 1), for the next token
-    result: Generation | None  # set once it has ended
+    banned: Sequence[int] = ()
+    forced: int | None = None
+    allowed: np.ndarray | None = None  # [vocabulary] of bool
+    draw: float = 0.0  # uniform in [0, 1)
+    parent: int = 0  # which of its writer's last lines it continues
 
-    def allowed(self) -> np.ndarray | None:
-        """Which tokens may come next, or None for any."""
 
-    def accept(self, choice: Choice, read: np.ndarray | None) -> Token:
-        """`read` is what its pass read from the prompt, if anything."""
+class Written(NamedTuple):
+    sequence: int  # among its writer's
+    token: Token
+    finished: Generation | None
+
+
+class Writer(Protocol):
+    """The state of one generated sequence, or of one beam search."""
+
+    width: int  # the most lines that it has at once
+    candidates: int  # how many of the best tokens it wants for each line; 0 to be given one chosen token
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def ids(self) -> list[int]:
+        """Of its first line."""
+
+    @property
+    def generated(self) -> int:
+        """Tokens in its answers."""
+
+    def lines(self) -> list[Line]: ...
+
+    def accept(self, rows: np.ndarray, read: np.ndarray | None) -> list[Written]:
+        """A row for each line, from `engine.sampling`. `read` is what its pass read from the prompt."""
 
 
 @dataclass(slots=True)
@@ -67,7 +101,8 @@ class Pass:
     type_ids: list[int] | None = None
     # Shrinks a wide head's output on the device: ([n, outputs], index in `rows` of the first) -> [n, few].
     reduce: Callable[[Tensor, int], Tensor] | None = None
-    writer: Writer | None = None  # goes on generating after `ids`
+    writer: Writer | None = None  # goes on generating after `ids`, or from them on an encoder-decoder
+    attention: tuple[int, int | None] | None = None  # a layer and head whose weights are read instead
 
 
 @dataclass(slots=True)

@@ -5,56 +5,96 @@ import secrets
 
 import numpy as np
 
+from loramux.errors import InvalidInput
 from loramux.jobs import FinishReason, Generation, Token
 from loramux.parameters import GenerationParameters
 from loramux.tasks.grammar import JsonGrammar
-from loramux.tasks.work import Choice
+from loramux.tasks.inputs import check_ids
+from loramux.tasks.rules import Rules
+from loramux.tasks.work import Choice, Line, Model, Written
 from loramux.text.stream import TextStream
 from loramux.text.vocabulary import Vocabulary
 
 
-def choose_seed(parameters: GenerationParameters) -> int | None:
-    if not parameters.temperature:
-        return None
-    return secrets.randbits(53) if parameters.seed is None else parameters.seed  # JSON keeps 53 bits exactly
+def make_writers(
+    prompt: list[int], rules: Rules, parameters: GenerationParameters, model: Model, lead: list[int]
+) -> list["SequenceWriter"]:
+    """One for each sequence that is asked for. `lead` is what the decoder is given before it writes."""
+    check_ids("`logit_bias`", list(parameters.logit_bias), model)
+    grammar = None
+    if parameters.json_schema is not None:
+        if parameters.min_new_tokens or parameters.no_repeat_ngram_size:
+            raise InvalidInput(
+                "A JSON schema cannot be combined with `min_new_tokens` or `no_repeat_ngram_size`."
+            )
+        grammar = JsonGrammar(parameters.json_schema, model)
+    seed = None
+    if parameters.temperature:  # JSON keeps 53 bits exactly.
+        seed = secrets.randbits(53) if parameters.seed is None else parameters.seed
+    return [
+        SequenceWriter(
+            prompt, lead, rules, parameters, model.vocabulary, seed, index, grammar and grammar.fork()
+        )
+        for index in range(parameters.num_return_sequences)
+    ]
 
 
 class SequenceWriter:
+    width, candidates = 1, 0
+
     def __init__(
         self,
         prompt: list[int],
-        limit: int,
+        lead: list[int],
+        rules: Rules,
         parameters: GenerationParameters,
         vocabulary: Vocabulary,
         seed: int | None,
         index: int,
         grammar: JsonGrammar | None,
-        continues_prompt: bool = True,
     ) -> None:
         self.parameters, self.prompt = parameters, prompt
         self.ids: list[int] = []
         self.result: Generation | None = None
-        self._limit, self._vocabulary, self._seed, self._grammar = limit, vocabulary, seed, grammar
+        self._lead, self._rules, self._vocabulary = lead, rules, vocabulary
+        self._seed, self._grammar = seed, grammar
         self._random = random.Random(f"{seed} {index}")  # Its own, so that neighbours cannot change its text.
-        self.draw = self._random.random()
-        self._stream = TextStream(vocabulary, prompt if continues_prompt else (), parameters.stop)
+        self._draw = self._random.random()
+        self._stream = TextStream(vocabulary, lead, parameters.stop)
         self._tokens: list[Token] = []
 
-    def allowed(self) -> np.ndarray | None:
-        return self._grammar.allowed() if self._grammar else None
+    @property
+    def done(self) -> bool:
+        return self.result is not None
 
-    def accept(self, choice: Choice, read: np.ndarray | None) -> Token:
+    @property
+    def generated(self) -> int:
+        return len(self.ids)
+
+    def lines(self) -> list[Line]:
+        banned, forced = self._rules.banned(self._lead, self.ids), self._rules.forced(len(self.ids))
+        allowed = self._grammar.allowed() if self._grammar else None
+        return [Line(self.parameters, self._lead, list(self.ids), banned, forced, allowed, self._draw)]
+
+    def accept(self, rows: np.ndarray, read: np.ndarray | None) -> list[Written]:
+        token = self.add(Choice.from_row(rows[0].tolist(), self.parameters.top_logprobs), read)
+        return [Written(0, token, self.result)]
+
+    def add(self, choice: Choice, read: np.ndarray | None) -> Token:
         vocabulary, parameters = self._vocabulary, self.parameters
         self.ids.append(choice.id)
-        self.draw = self._random.random()
+        self._draw = self._random.random()
+        last = len(self.ids) >= self._rules.limit
         token = describe(choice, vocabulary)
         reason: FinishReason | None = None
         if choice.id in vocabulary.end_ids and (self._grammar or not parameters.ignore_eos):
-            token.text, reason = self._stream.flush(), "eos_token"
+            token.text, reason = (
+                self._stream.flush(),
+                "length" if last and self._rules.last is not None else "eos_token",
+            )
         elif token.special and token.piece.decode() in parameters.stop:
             token.text, reason = self._stream.flush(), "stop_sequence"
         else:
-            last = len(self.ids) >= self._limit
             token.text = self._stream.add(choice.id, last)
             reason = "stop_sequence" if self._stream.stopped else "length" if last else None
             if self._grammar:

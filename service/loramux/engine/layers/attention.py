@@ -1,6 +1,7 @@
 """Attention over a packed row of sequences, with a decoder's earlier keys and values in a paged pool."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +20,15 @@ KERNEL_MAX_QUERIES = 48
 _HARMLESS_KEYWORDS = frozenset({"dropout", "position_ids", "use_cache", "deterministic", "return_dict"})
 
 
+@dataclass
+class Watch:
+    """Asks for one layer's attention weights."""
+
+    layer: int
+    head: int | None  # None is the mean of the heads
+    weights: Tensor = field(init=False)  # [queries, keys], once the layer has run
+
+
 class Span(NamedTuple):
     """One sequence's part of the packed row."""
 
@@ -27,6 +37,7 @@ class Span(NamedTuple):
     past: int = 0  # keys before the first query
     pages: Sequence[int] = ()  # a decoder's
     prefix: Tensor | None = None  # an encoder's tuned prefix: [layers, 2, past, key heads, size]
+    watch: Watch | None = None
 
 
 class KvStore:
@@ -66,6 +77,12 @@ class PackedAttention:
         else:
             slots = [np.arange(span.start, span.start + span.queries) for span in spans]
 
+        self._layers_run = 0  # ALBERT runs one layer many times, so a layer's own index will not do.
+        self._watched = [
+            (span.watch, _OneSequence(span, keys, causal, backend))
+            for span, keys in zip(spans, slots, strict=True)
+            if span.watch
+        ]
         self._groups: list[_Group] = []
         if backend.varlen and all(span.prefix is None for span in spans):
             self._groups.append(_Varlen(spans, store, backend))
@@ -87,6 +104,11 @@ class PackedAttention:
         if self._store:
             keys, values = self._store.layers[layer]
             k, v = keys.index_copy_(0, self._new_slots, k), values.index_copy_(0, self._new_slots, v)
+        for watch, sequence in self._watched:
+            if watch.layer == self._layers_run:
+                weights = sequence.weights(layer, q, k, v, scale, window)
+                watch.weights = weights.mean(0) if watch.head is None else weights[watch.head]
+        self._layers_run += 1
         out = q.new_empty(q.shape)
         for group in self._groups:
             group.attend(layer, q, k, v, out, scale, window)
@@ -105,21 +127,32 @@ class _OneSequence:
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, window: int
     ) -> None:
-        k, v = (x[self._rows] if self._slots is None else x.index_select(0, self._slots) for x in (k, v))
-        if (prefix := self._span.prefix) is not None:
-            k, v = torch.cat([prefix[layer, 0], k]), torch.cat([prefix[layer, 1], v])
         if window not in self._masks:
-            self._masks[window] = self._mask(window)
+            keys = self._span.past + self._span.queries
+            # SDPA's own causal mask assumes no past.
+            needed = 0 < window < keys or (self._causal and self._span.past)
+            self._masks[window] = self._visible(window) if needed else None
         mask = self._masks[window]
-        q, k, v = (x.transpose(0, 1)[None] for x in (q[self._rows], k, v))
+        q, k, v = (x[None] for x in self._own(layer, q, k, v))
         out[self._rows] = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=self._causal and mask is None, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
 
-    def _mask(self, window: int) -> Tensor | None:
+    def weights(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+        """[heads, queries, keys]."""
+        q, k, _ = self._own(layer, q, k, v)
+        scores = q.float() @ k.float().repeat_interleave(len(q) // len(k), dim=0).mT * scale
+        return scores.masked_fill(~self._visible(window), -torch.inf).softmax(-1)
+
+    def _own(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """This sequence's queries, keys and values, each as [heads, tokens, size]."""
+        k, v = (x[self._rows] if self._slots is None else x.index_select(0, self._slots) for x in (k, v))
+        if (prefix := self._span.prefix) is not None:
+            k, v = torch.cat([prefix[layer, 0], k]), torch.cat([prefix[layer, 1], v])
+        return [x.transpose(0, 1) for x in (q[self._rows], k, v)]
+
+    def _visible(self, window: int) -> Tensor:
         past, keys = self._span.past, self._span.past + self._span.queries
-        if not 0 < window < keys and not (self._causal and past):  # SDPA's own causal mask assumes no past.
-            return None
         positions = torch.arange(keys, device=self._device)
         distance = positions[past:, None] - positions
         near = distance.abs() < (window or keys)

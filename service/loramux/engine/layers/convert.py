@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from loramux.adapters.blueprint import Layer
 from loramux.engine.layers.backend import Backend
-from loramux.engine.layers.linear import Linear, NarrowEmbedding
+from loramux.engine.layers.linear import Linear, NarrowEmbedding, is_4_bit, is_plain_linear
 from loramux.engine.layers.norm import PLAIN_RMS_NORMS, RmsNorm
 
 
@@ -18,9 +17,11 @@ def convert_layers(
     """Returns the layers that hold parameters, by name. Linear layers are quantized when they are first called."""
     layers: dict[str, nn.Module] = {}
     moved: dict[Tensor, nn.Parameter] = {}  # so that tied tables stay tied
+    stored_in_4_bits = any(map(is_4_bit, model.modules()))
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear | Conv1D):
-            module = Linear(module, quantization_of(name), backend)
+        if is_plain_linear(module):
+            left_in_float = stored_in_4_bits and quantization_of(name) == "nf4" and not is_4_bit(module)
+            module = Linear(module, "none" if left_in_float else quantization_of(name), backend)
         elif type(module).__name__ in PLAIN_RMS_NORMS:
             module = RmsNorm(module.weight, module.variance_epsilon, backend)
         dtype = backend.dtype

@@ -61,7 +61,7 @@ class _Editor:
                 continue
             if edit.down is not None and edit.up is not None:
                 hidden = F.embedding(x, edit.down.T) if isinstance(module, nn.Embedding) else x @ edit.down.T
-                rows += hidden @ edit.up
+                rows += hidden @ edit.up * getattr(module, "embed_scale", 1)
             if edit.out_scale is not None:
                 rows *= edit.out_scale
             if edit.shift is not None:

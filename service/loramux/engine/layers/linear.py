@@ -1,6 +1,6 @@
 """The linear layer that every adapter shares."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -46,13 +46,18 @@ class Linear(nn.Module):
     text converts a model layer by layer, and the float weights are never all on the device at once.
     """
 
-    def __init__(self, source: nn.Module, quantization: str, backend: Backend) -> None:
+    weight = None  # T5 looks at it. A model that computes with it fails at start, as it should.
+
+    def __init__(self, source: Any, quantization: str, backend: Backend) -> None:
         super().__init__()
-        weight, bias = source.weight, source.bias
-        assert isinstance(weight, Tensor)
-        self.transposed = isinstance(source, Conv1D)
-        self._pending = weight.data.T if self.transposed else weight.data
-        self.out_features, self.in_features = self._pending.shape
+        bias = source.bias
+        self.transposed = issubclass(getattr(source, "source_cls", type(source)), Conv1D)
+        self.out_features, self.in_features = (
+            (source.nf, source.nx)
+            if isinstance(source, Conv1D)
+            else (source.out_features, source.in_features)
+        )
+        self._pending = [source]  # in a list, so that it does not become a child
         self.bias = (
             bias.data.to(backend.device, backend.dtype, copy=True) if isinstance(bias, Tensor) else None
         )
@@ -70,13 +75,14 @@ class Linear(nn.Module):
 
     def convert(self, sample: Tensor) -> Matrix:
         backend = self._backend
-        weight = self._pending.to(backend.device, backend.dtype)
+        source = self._pending[0]
+        if self._quantization == "nf4" and is_4_bit(source):
+            return self.adopt(_nf4().stored(source.weight, self.bias, backend.device))
+        weight = _float_weight(source).to(backend.device, backend.dtype)
         if self._quantization == "int8":
             return self.adopt(quantize_int8(weight, self.bias, sample.reshape(-1, self.in_features), backend))
         if self._quantization == "nf4":
-            from loramux.engine.layers.nf4 import Nf4Matrix  # bitsandbytes is slow to import
-
-            return self.adopt(Nf4Matrix.quantize(weight, self.bias))
+            return self.adopt(_nf4().quantize(weight, self.bias))
         # A copy, because the checkpoint is a mapped file that someone may overwrite.
         return self.adopt(FloatMatrix(weight.clone(memory_format=torch.contiguous_format), self.bias))
 
@@ -84,6 +90,31 @@ class Linear(nn.Module):
         self.matrix = matrix
         del self._pending
         return matrix
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Another subclass may compute something else."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ in ("Linear4bit", "Linear8bitLt")
+
+
+def is_4_bit(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit"
+
+
+def _float_weight(source: Any) -> Tensor:
+    """[outputs, inputs], from a float layer or from either of bitsandbytes'."""
+    weight = source.weight
+    if is_4_bit(source):
+        return _nf4().stored(weight, None, weight.device).dense()
+    if weight.dtype == torch.int8:
+        return weight.data * (weight.SCB[:, None] / 127)
+    return weight.data.T if isinstance(source, Conv1D) else weight.data
+
+
+def _nf4() -> Any:
+    from loramux.engine.layers.nf4 import Nf4Matrix  # bitsandbytes is slow to import
+
+    return Nf4Matrix
 
 
 class LowRankSlot:

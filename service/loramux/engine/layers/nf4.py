@@ -5,6 +5,7 @@ import logging
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -35,6 +36,12 @@ class Nf4Matrix:
             weight.contiguous(), blocksize=64, quant_type="nf4", compress_statistics=True
         )
         return cls(codes, state, bias)
+
+    @classmethod
+    def stored(cls, weight: Any, bias: Tensor | None, device: torch.device) -> "Nf4Matrix":
+        """From a checkpoint that bitsandbytes quantized, with its codes as they are."""
+        weight.quant_state.to(device)
+        return cls(weight.data.to(device, copy=True), weight.quant_state, bias)
 
     @property
     def nbytes(self) -> int:

@@ -1,0 +1,147 @@
+"""A trunk that takes a row for each sequence."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import EncoderDecoderCache
+
+from loramux.adapters.adapter import Adapter
+from loramux.engine.families import Shape
+from loramux.engine.layers.linear import Linear
+from loramux.engine.layers.low_rank import Run
+from loramux.engine.padded.memory import Memory
+from loramux.engine.trunk import Piece, Trunk, relative_error, runs_of
+
+
+class PaddedTrunk(Trunk):
+    # Layers whose input has no row for each sequence, such as those that DeBERTa gives its relative positions.
+    _unbatched: frozenset[str] = frozenset()
+
+    def lane(self, adapter: Adapter | None) -> Adapter | None:
+        """Sequences share a batch if their lanes are the same: None, or an adapter that must run alone."""
+        alone = adapter and (
+            not self._unbatched.isdisjoint(adapter.edits)
+            or any(isinstance(self.layers[name], Linear) for name in self._unbatched)
+        )
+        return adapter if alone else None
+
+    def read(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        """Each piece's output, [tokens, hidden], for whole sequences that generate nothing."""
+        ids, mask = self._padded([piece.ids for piece in pieces])
+        inputs = self._inputs(ids) | {"attention_mask": self.backend.integers(mask)}
+        if self._segments:
+            inputs["token_type_ids"] = self._padded([p.type_ids or [0] * len(p.ids) for p in pieces], fill=0)[
+                0
+            ]
+        with self._adapted(self._runs(pieces)):
+            hidden = self.model(**inputs)[0]
+        return [row[: len(piece.ids)] for row, piece in zip(hidden, pieces, strict=True)]
+
+    def begin(self, pieces: Sequence[Piece], sources: Sequence[Sequence[int]]) -> tuple[list[Memory], Tensor]:
+        """As `write`, for new rows. `sources` are what an encoder-decoder's encoder reads."""
+        memories = [Memory(np.zeros((len(pieces), 0), dtype=bool))]
+        encoded = None
+        if self.shape is Shape.ENCODER_DECODER:
+            ids, mask = self._padded(sources)
+            with self._adapted(self._runs(pieces)):
+                encoded = self.model.encoder(input_ids=ids, attention_mask=self.backend.integers(mask))[0]
+            memories.append(Memory(mask))
+        return memories, self.write(pieces, memories, encoded)
+
+    def write(self, pieces: Sequence[Piece], memories: list[Memory], encoded: Tensor | None = None) -> Tensor:
+        """Adds a piece to each row of the decoder. Returns [rows, tokens, hidden], padded on the left.
+
+        `memories` are the decoder's own and, on an encoder-decoder, those of the encoder's output.
+        """
+        own = memories[0]
+        ids, mask = self._padded([piece.ids for piece in pieces], left=True)
+        own.mask = np.concatenate([own.mask, mask], axis=1)
+        positions = self.backend.integers((own.mask.cumsum(1)[:, -mask.shape[1] :] - 1).clip(0))
+        inputs = {"input_ids": ids, "attention_mask": self.backend.integers(own.mask), "use_cache": True}
+        decoder, cache = self.model, own.cache
+        with ExitStack() as stack:
+            stack.enter_context(self._adapted(self._runs(pieces)))
+            if self.shape is Shape.ENCODER_DECODER:
+                source = memories[1]
+                decoder, cache = self.model.decoder, EncoderDecoderCache(own.cache, source.cache)
+                if encoded is None:  # Once its keys and values are cached, only its shape is read.
+                    encoded = ids.new_empty((*source.mask.shape, 0), dtype=self.backend.dtype)
+                inputs["encoder_hidden_states"] = encoded
+                inputs["encoder_attention_mask"] = self.backend.integers(source.mask)
+                if table := getattr(decoder, "embed_positions", None):  # BART takes no positions by row.
+                    placed = F.embedding(positions + table.offset, table.weight)
+                    stack.enter_context(table.register_forward_hook(lambda *_: placed))
+            elif "position_ids" in self._keywords:
+                inputs["position_ids"] = positions
+            return decoder(**inputs, **{self.cache_keyword or "cache": cache})[0]
+
+    def prepare(self, texts: list[list[int]]) -> float:
+        alone = [self._alone(ids) for ids in texts]
+        error = relative_error(torch.cat(self._probe([Piece(ids) for ids in texts])), torch.cat(alone))
+        if self.shape is Shape.ENCODER:
+            return error
+        # Rows that began apart, then joined and changed places, must go on as each would alone.
+        written = [self._shifted(ids) if self.shape is Shape.ENCODER_DECODER else ids for ids in texts]
+        memories, _ = self.begin([Piece(ids[:-1]) for ids in written[:-1]], texts[:-1])
+        joining, _ = self.begin([Piece(written[-1][:-1])], texts[-1:])
+        for memory, other in zip(memories, joining, strict=True):
+            memory.join(other)
+            memory.select([len(texts) - 1, 0], self.backend)
+        last = self.write([Piece(written[-1][-1:]), Piece(written[0][-1:])], memories)[:, 0]
+        return max(relative_error(last, torch.stack([alone[-1][-1], alone[0][-1]])), error)
+
+    def _probe(self, pieces: list[Piece]) -> list[Tensor]:
+        """Reads the pieces, and learns from how each layer is called whether adapters can change it."""
+        plain: dict[str, bool] = {}
+        unbatched = set()
+
+        def note(name: str, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            plain[name] = plain.get(name, True) and len(args) == 1 and not keywords
+            if plain[name] and (args[0].ndim < 2 or len(args[0]) != len(pieces)):
+                unbatched.add(name)
+
+        with ExitStack() as hooks:
+            for name, layer in self.layers.items():
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
+                )
+            outputs = self.read(pieces)
+        linear = {name for name, layer in self.layers.items() if isinstance(layer, Linear)}
+        self.adaptable = [name for name in self.layers if plain.get(name) or name in linear]
+        self._unbatched = frozenset(unbatched | linear - plain.keys())
+        return outputs
+
+    def _alone(self, ids: list[int]) -> Tensor:
+        return self.model(**self._inputs(self.backend.integers([ids])))[0][0]
+
+    def _inputs(self, ids: Tensor) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": ids} | ({"use_cache": False} if self.cache_keyword else {})
+        if (
+            self.shape is Shape.ENCODER_DECODER
+        ):  # Its classifiers read the decoder, which is given the text too.
+            inputs["decoder_input_ids"] = F.pad(ids[:, :-1], (1, 0), value=self._shifted([0])[0])
+        return inputs
+
+    def _shifted(self, ids: list[int]) -> list[int]:
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        return [self.model.config.pad_token_id if start is None else start, *ids[:-1]]
+
+    def _runs(self, pieces: Sequence[Piece]) -> list[Run]:
+        lane = self.lane(pieces[0].adapter)
+        return [Run(0, 1, lane)] if lane else runs_of([(piece.adapter, 1) for piece in pieces])
+
+    def _padded(
+        self, rows: Sequence[Sequence[int]], left: bool = False, fill: int | None = None
+    ) -> tuple[Tensor, np.ndarray]:
+        lengths = np.array([len(row) for row in rows])[:, None]
+        mask = np.arange(lengths.max()) < lengths
+        mask = mask[:, ::-1] if left else mask
+        table = np.full(mask.shape, (self.padding_position or 0) if fill is None else fill)
+        table[mask] = np.concatenate(rows)
+        return self.backend.integers(table), mask
