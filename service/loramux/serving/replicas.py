@@ -27,6 +27,7 @@ from loramux.store.releases import Candidate
 from loramux.store.vault import open_vault
 
 _FIND_ENGINES_SECONDS = 1.0
+_KUBELET_SECONDS = 3.0  # for a readiness probe, sent every second, to see the port
 
 
 class EngineReplica:
@@ -113,6 +114,9 @@ class GatewayReplica:
             await self._listeners.start()
         self._started = True
         self._announcer = asyncio.create_task(self._announce())
+        if share_ports and "KUBERNETES_SERVICE_HOST" in os.environ:
+            # KubeRay turns its Service to a new cluster once every replica has started, ready pods or not.
+            await asyncio.sleep(_KUBELET_SECONDS)
         gc.freeze()
         gc.set_threshold(20_000)  # Requests make many short-lived objects and few cycles.
 

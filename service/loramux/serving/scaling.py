@@ -45,10 +45,8 @@ def gpu_shares(config: Config, cluster_gpus: float) -> dict[str, float]:
     free = cluster_gpus - sum(share * _least(config.bases[name]) for name, share in named.items())
     replicas = sum(_least(base) for base in others.values())
     # A replica cannot span GPUs, so shares are whole parts of one. Ray counts in ten-thousandths.
-    if free >= 1:
-        even = 1 / max(1, math.ceil(replicas / math.floor(free)))
-    else:
-        even = max(free, 0) / max(replicas, 1)
+    sharers = max(replicas, 1)
+    even = 1 / math.ceil(sharers / math.floor(free)) if free >= 1 else max(free, 0) / sharers
     return named | dict.fromkeys(others, math.floor(even * 1000) / 1000)
 
 

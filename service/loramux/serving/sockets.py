@@ -14,6 +14,11 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def local_host(host: str) -> str:
+    """Where a client on this machine finds a server that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
 def listen(host: str, port: int, setting: str, share: bool = False) -> socket.socket:
     """`share` lets a gateway's replacement listen on the same port before the old one has stopped."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
