@@ -12,6 +12,12 @@ export function field(label, control, hint) {
   return el("div", { class: "field" }, caption, control, hint && el("small", { id: `${control.id}-hint` }, hint));
 }
 
+export function wideField(label, control) {
+  const element = field(label, control);
+  element.classList.add("wide");
+  return element;
+}
+
 /** `choices` are `[value, caption]` pairs, or strings that are both. */
 export function options(choices) {
   return choices.map((choice) => {

@@ -17,7 +17,7 @@ export function historyList({ items, next_page_token }) {
     el(
       "li",
       {},
-      el("span", {}, `${ACTIONS[action]?.(detail) ?? action}: ${rule(detail.traffic ?? {})}`),
+      el("span", {}, ACTIONS[action]?.(detail) ?? action, " ", el("span", { class: "badge" }, rule(detail.traffic))),
       el("small", {}, time(at), ` · ${actor}`),
     ),
   );

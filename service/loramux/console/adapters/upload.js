@@ -2,7 +2,7 @@
 
 import { postForm } from "../api.js";
 import { el, fill } from "../dom.js";
-import { button, counted, failure, field, form, lines, note, options } from "../widgets.js";
+import { button, counted, failure, field, form, lines, note, options, wideField } from "../widgets.js";
 import { chosenFiles, droppedFiles, filesToSend, suggestedName } from "./files.js";
 import { notices, size } from "./format.js";
 
@@ -43,7 +43,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
     const others = found.length - files.length;
     summary.textContent = bytes
       ? `${files.map(({ file }) => file.name).join(", ")} (${size(bytes)})` +
-        (others ? `. Left out: ${counted(others, "other file")}.` : "")
+        (others ? `\n${counted(others, "other file")} will not be sent.` : "")
       : "This does not look like one PEFT adapter. Upload sends only the file names, to learn why.";
     if (!adapter && name.value === suggestion) name.value = suggestion = suggestedName(found);
     fill(outcome);
@@ -66,8 +66,6 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
         progress.value = share;
         if (share === 1) stage.textContent = "The server is checking it…";
       });
-      files = [];
-      summary.textContent = "";
       await onUploaded(body);
       const link = el("a", { href: `#/adapters/${body.name}` }, `${body.name}@${body.version}`);
       const ending = status === 201 ? " is uploaded." : " already has this content.";
@@ -84,7 +82,13 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
     upload,
     el("h2", {}, adapter ? "Upload a new version" : "Upload an adapter"),
     dropZone(take, (error) => fill(outcome, failure(error)), summary),
-    el("div", { class: "row" }, !adapter && field("Name", name), field("Base", base), field("Traffic it takes", activate)),
+    el(
+      "div",
+      { class: "row" },
+      !adapter && field("Name", name),
+      field("Base", base),
+      wideField("Traffic it takes", activate),
+    ),
     el(
       "details",
       {},

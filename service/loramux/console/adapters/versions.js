@@ -50,15 +50,9 @@ function shareOf(adapter, version) {
 /** Opens a version beside the one that has the most traffic, where they share a task. */
 function tryLink(version, busiest) {
   const id = (each) => `${each.name}@${each.version}`;
-  const task = mainTask(version.tasks);
+  const task = version.tasks.find((each) => each !== "attention"); // what it was trained for comes first
   const comparing = version !== busiest && busiest.tasks.includes(task);
   const models = comparing ? `model=${id(busiest)}&versus=${id(version)}` : `model=${id(version)}`;
   const caption = comparing ? `Compare with @${busiest.version}` : "Try";
   return el("a", { class: "button", href: `#/try/${task}?${models}` }, caption);
-}
-
-/** Any version gives vectors and attention, so those are seldom what it was trained for. */
-function mainTask(tasks) {
-  const general = ["attention", "next-sentence-prediction", "zero-shot-classification", "feature-extraction"];
-  return tasks.find((task) => !general.includes(task)) ?? "feature-extraction";
 }

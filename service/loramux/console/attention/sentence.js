@@ -2,6 +2,7 @@
 
 import { el, fill } from "../dom.js";
 import { bars, button, note } from "../widgets.js";
+import { piecesOf } from "./tokens.js";
 import { attentionFrom, wordsOf } from "./words.js";
 
 const BARS_SHOWN = 6;
@@ -17,11 +18,11 @@ export function sentence() {
   let weights;
   let chosen;
 
-  function show(answer) {
-    const found = wordsOf(answer.tokens);
+  function show(answer, text) {
+    const found = wordsOf(piecesOf(answer.tokens, text));
     if (JSON.stringify(found) !== JSON.stringify(words)) {
       words = found;
-      buttons = words.map((word, index) => button(caption(word), () => choose(index), { class: word.special && "special" }));
+      buttons = words.map((word, index) => button(word.text, () => choose(index), { class: word.special && "special" }));
       fill(row, buttons);
       chosen = words.findIndex((word) => word.text === FIRST_CHOICE);
       if (chosen < 0) chosen = Math.max(0, words.findLastIndex((word) => !word.special));
@@ -41,10 +42,10 @@ export function sentence() {
       control.setAttribute("aria-pressed", each === chosen);
       control.tabIndex = each === chosen ? 0 : -1;
     });
-    const rows = words.map((word, each) => ({ label: caption(word), score: shares[each] }));
+    const rows = words.map((word, each) => ({ label: word.text, score: shares[each] }));
     fill(
       ranking,
-      el("h2", {}, "Where “", el("bdi", {}, caption(words[chosen])), "” looks"),
+      el("h2", {}, "Where “", el("bdi", {}, words[chosen].text), "” looks"),
       bars(rows.sort((left, right) => right.score - left.score).slice(0, BARS_SHOWN)),
     );
   }
@@ -59,8 +60,4 @@ export function sentence() {
 
   const hint = note("Click a word, or move with the arrow keys. The stronger the colour, the more it looks there.");
   return { element: el("section", { class: "card stack" }, row, hint, ranking), show };
-}
-
-function caption(word) {
-  return word.text.trim() || "␣";
 }

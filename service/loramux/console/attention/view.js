@@ -3,7 +3,7 @@
 import { send } from "../api.js";
 import { el, fill } from "../dom.js";
 import { loadModels, modelSelect, noModel, serving, taskPath } from "../models.js";
-import { failure, field, form, heading } from "../widgets.js";
+import { failure, field, form, heading, wideField } from "../widgets.js";
 import { sentence } from "./sentence.js";
 
 const TASK = "attention";
@@ -37,7 +37,8 @@ function explorer(models, leaving) {
     const body = { inputs: text.value, parameters: { layer: given(layer), head: given(head) } };
     result.ariaBusy = "true";
     try {
-      words.show(await (await send(taskPath(model.value, TASK), { method: "POST", body, signal })).json());
+      const response = await send(taskPath(model.value, TASK), { method: "POST", body, signal });
+      words.show(await response.json(), body.inputs);
       if (!words.element.isConnected) fill(result, words.element);
     } catch (error) {
       if (signal.aborted) return;
@@ -53,7 +54,7 @@ function explorer(models, leaving) {
     el(
       "div",
       { class: "row options", oninput: () => controls.requestSubmit() },
-      field("Model", model),
+      wideField("Model", model),
       field("Layer", layer),
       field("Head", head),
       el("div", { class: "actions" }, el("button", { class: "primary" }, "Show")),

@@ -141,7 +141,7 @@ export const TASKS = [
     title: "Summarize",
     summary: "Shortens a text, with an encoder-decoder such as T5 or BART.",
     inputs: [text(ARTICLE)],
-    options: [newTokens],
+    options: [{ ...newTokens, value: undefined, placeholder: "default" }],
     rest: ({ text, ...generate_parameters }) => ({ inputs: text, parameters: { generate_parameters } }),
     rpc: "Summarize",
     grpc: ({ text, max_new_tokens }) => ({ texts: [text], max_new_tokens }),

@@ -1,0 +1,1 @@
+"""A package, so that the browser can close after these tests. While it runs, `asyncio.run` cannot."""

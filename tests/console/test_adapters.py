@@ -1,0 +1,114 @@
+"""Uploads and releases, through the page."""
+
+import shutil
+import zipfile
+
+from tests.console.driving import LABELS, expect
+
+
+def traffic_of(tenant, name="intent"):
+    return tenant.http.get(f"/v1/adapters/{name}").json()["traffic"]
+
+
+def test_a_dropped_training_folder_is_uploaded_and_its_notices_are_shown(visit, tenant, folders, tmp_path):
+    folder = shutil.copytree(folders["unlabelled"], tmp_path / "my run 😀")
+    shutil.copytree(folders["retrained"], folder / "checkpoint-500")
+    (folder / "optimizer.pt").write_bytes(b"large")
+    console = visit("adapters", tenant.key)
+    console.drop(folder)
+    expect(console.field("Name")).to_have_value("my-run-")
+    chosen = console.page.locator(".chosen")
+    expect(chosen).to_contain_text("adapter_model.safetensors")
+    expect(chosen).to_contain_text(f"{len(list(folder.rglob('*.*'))) - 2} other files will not be sent.")
+    console.field("Name").fill("intent")
+    console.button("Upload").click()
+
+    expect(console.page.locator(".outcome")).to_contain_text("intent@1 is uploaded.")
+    expect(console.page.locator(".adapters li")).to_contain_text("1 version on bert")
+    same = tenant.try_upload("intent", "bert", folders["unlabelled"])
+    assert same.status_code == 200
+    notices = [notice.replace("`", "") for notice in same.json()["notices"]]
+    assert notices
+    assert console.field("Notices").locator("li").all_text_contents() == notices
+
+    console.page.get_by_text("Task and label names").click()
+    console.field("Labels, one a line").fill("\n".join(LABELS))
+    console.button("Upload").click()
+    console.follow("intent@2", "intent")
+    assert console.page.locator(".labels").first.locator("li").all_text_contents() == LABELS
+
+
+def test_a_wrong_folder_is_explained_and_an_archive_is_taken(visit, tenant, folders, tmp_path):
+    folder = tmp_path / "merged"
+    folder.mkdir()
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).write_text("{}")
+    console = visit("adapters", tenant.key)
+    console.page.locator("input[webkitdirectory]").set_input_files(folder)
+    expect(console.page.locator(".chosen")).to_contain_text("only the file names")
+    console.button("Upload").click()
+    expect(console.alert).to_contain_text("belongs to a full or merged model, not an adapter")
+
+    console.drop(shutil.make_archive(str(tmp_path / "tagger"), "gztar", folders["entities"]))
+    expect(console.field("Name")).to_have_value("tagger")
+    console.button("Upload").click()
+    expect(console.link("tagger@1")).to_be_visible()
+    assert traffic_of(tenant, "tagger") == {"1": 100}
+
+
+def test_a_canary_from_upload_to_rollback_and_deletion(visit, tenant, folders):
+    tenant.upload("intent", "bert", folders["intent"])
+    console = visit("adapters/intent", tenant.key)
+    page = console.page
+    page.locator("input[multiple]").set_input_files(list(folders["retrained"].iterdir()))
+    console.field("Traffic it takes").select_option("None for now")
+    console.button("Upload").click()
+    expect(page.locator(".versions .badge")).to_have_text(["No traffic", "100% of traffic"])
+
+    console.field("Traffic of intent@2").press("PageUp")
+    expect(console.field("Percent for intent@1")).to_have_value("90")
+    console.button("Apply").click()
+    expect(page.locator(".versions .badge")).to_have_text(["10% of traffic", "90% of traffic"])
+    assert traffic_of(tenant) == {"1": 90, "2": 10}
+
+    console.follow("Compare with @1", "Classify text")
+    expect(console.run().locator("h2")).to_have_text(["intent@1", "intent@2"])
+    page.go_back()
+
+    console.button("Roll back").click()
+    expect(page.locator(".history li").first).to_contain_text("Rolled back @1 100%")
+    assert traffic_of(tenant) == {"1": 100}
+
+    with page.expect_download() as download:
+        console.button("Download intent@2").click()
+    assert "adapter_model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
+
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    console.button("Delete this adapter").click()
+    page.once("dialog", lambda dialog: dialog.accept())
+    console.button("Delete intent@2").click()
+    expect(page.locator(".versions h3")).to_have_text(["intent@1"])
+    page.once("dialog", lambda dialog: dialog.accept())
+    console.button("Delete this adapter").click()
+    expect(page.get_by_text("You have no adapters yet.")).to_be_visible()
+
+
+def test_three_versions_share_traffic_and_anothers_change_is_not_overwritten(visit, tenant, folders):
+    for name in ("intent", "retrained", "unlabelled"):
+        tenant.upload("intent", "bert", folders[name], activate=name == "intent")
+    console = visit("adapters/intent", tenant.key)
+
+    def share_out():
+        console.field("Percent for intent@2").fill("30")
+        console.field("Percent for intent@3").fill("20")
+        console.button("Apply").click()
+
+    tenant.http.put("/v1/adapters/intent/traffic", json={"weights": {1: 99, 3: 1}}).raise_for_status()
+    share_out()
+    expect(console.alert).to_contain_text("Someone else changed this adapter")
+    expect(console.field("Percent for intent@1")).to_have_value("99")
+    assert traffic_of(tenant) == {"1": 99, "3": 1}
+
+    share_out()
+    expect(console.page.get_by_text("Traffic is now")).to_be_visible()
+    assert traffic_of(tenant) == {"1": 50, "2": 30, "3": 20}
