@@ -25,7 +25,9 @@ def plane(tmp_path_factory):
         running.start()
         for path in filter(None, os.environ.get("LORAMUX_CRDS", "").split(":")):
             running.kubectl("create", "-f", path)
-            running.kubectl("wait", "--for=condition=Established", "-f", path)
+            # `kubectl wait` fails, and does not wait, while a CRD has no conditions at all.
+            established = ["wait", "--for=condition=Established", "-f", path]
+            wait_for(lambda: running.attempt(*established).returncode == 0, what=path)  # noqa: B023
         yield running
 
 
