@@ -12,13 +12,20 @@ if TYPE_CHECKING:
     from tests.cluster.services import S3, Postgres
     from tests.support.server import Server, Tenant
 
+T5_TASKS = {
+    "summarization": {"prefix": "summarize: ", "num_beams": 3, "max_length": 9},
+    "translation_en_to_de": {"prefix": "in German: ", "max_length": 9},
+    "translation_en_to_fr": {"prefix": "in French: ", "max_length": 9},
+}
+
 
 @pytest.fixture(scope="session")
 def base_paths(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
-    """The folders of the shared server's tiny bases, `bert` and `llama`."""
+    """The folders of the shared server's tiny bases, `bert`, `llama` and `t5`."""
     from tests.support.models import tiny_base
 
-    return {family: tiny_base(family, tmp_path_factory.mktemp(family)) for family in ("bert", "llama")}
+    settings = {"bert": {}, "llama": {}, "t5": {"task_specific_params": T5_TASKS}}
+    return {name: tiny_base(name, tmp_path_factory.mktemp(name), **own) for name, own in settings.items()}
 
 
 @pytest.fixture(scope="session")

@@ -44,3 +44,11 @@ class Rpcs:
         with pytest.raises(grpc.RpcError) as raised:
             self(rpc, **fields)
         return raised.value
+
+
+def streamed_texts(messages) -> list[str]:
+    texts: dict[int, str] = {}
+    for message in messages:
+        for result in message.results:
+            texts[result.index] = texts.get(result.index, "") + result.text
+    return [texts[index] for index in range(len(texts))]

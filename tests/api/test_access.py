@@ -6,7 +6,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
 from tests.api.rpcs import METHODS, Rpcs
-from tests.api.zoo import CHAT, MASKED
+from tests.api.zoo import CHAT, MASKED, OWN_FIELDS
 
 OPEN_PATHS = {"/", "/openapi.json", "/health", "/healthz", "/readyz"}
 SERVICE_SCOPES = {"InferenceService": "infer", "AdapterService": "manage", "TenantService": "admin"}
@@ -21,6 +21,10 @@ VALUES = {
     "inputs": MASKED,
     "texts": [MASKED],
     "prompt": MASKED,
+    "input": MASKED,
+    "contexts": [MASKED],
+    "text_pairs": [MASKED],
+    "candidate_labels": ["a"],
     "weights": {1: 100},
 }
 
@@ -65,7 +69,8 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
             required = schema["components"]["schemas"][content["schema"]["$ref"].split("/")[-1]].get(
                 "required", []
             )
-            body = {name: (VALUES | {"messages": CHAT})[name] for name in required}
+            values = VALUES | {"messages": CHAT} | OWN_FIELDS.get(path.split("/")[-1], {})
+            body = {name: values[name] for name in required}
 
         expected = {None: 401, "wrong": 401} | {key: 403 for other, key in keys.items() if other != scope}
         if operation["operationId"] not in OWN_ROUTES:
@@ -76,7 +81,7 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
             assert response.status_code == status, (method, url, key, response.text)
 
     assert tenant.http.get("/v1/adapters").json()["items"] == []
-    assert [model["id"] for model in tenant.http.get("/v1/models").json()["data"]] == ["bert", "llama"]
+    assert [model["id"] for model in tenant.http.get("/v1/models").json()["data"]] == ["bert", "llama", "t5"]
     assert (
         tenant.try_upload("intent", "bert", zoo.folders["intent"]).status_code == 201
     )  # its own, though the same

@@ -15,6 +15,10 @@ FILL = "/v1/models/filler/fill-mask"
 CLASSIFY = "/v1/models/intent/text-classification"
 TAG = "/v1/models/entities/token-classification"
 GENERATE = "/v1/models/writer/text-generation"
+SUMMARIZE = "/v1/models/rewriter/summarization"
+ANSWER = "/v1/models/answerer/question-answering"
+ZERO_SHOT = "/v1/models/entailer/zero-shot-classification"
+EMBED = "/v1/models/embedder/feature-extraction"
 COMPLETE = "/v1/completions"
 CONVERSE = "/v1/chat/completions"
 
@@ -61,6 +65,42 @@ REFUSED = [
     (GENERATE, generating(temperature=math.nan), "`parameters.temperature` must be a finite number"),
     (GENERATE, generating(grammar={"type": "regex", "value": "a"}), "`parameters.grammar.type`"),
     (GENERATE, generating(grammar={"type": "json", "value": nested(200)}), "nested more than 64"),
+    (
+        SUMMARIZE,
+        generating(generate_parameters={"num_beam_groups": 2}),
+        "generate_parameters.num_beam_groups`",
+    ),
+    (SUMMARIZE, generating(generate_parameters={"max_new_tokens": 3}), "`max_new_tokens` has one value"),
+    (SUMMARIZE, generating(min_length=2, min_new_tokens=2), "not both"),
+    (SUMMARIZE, generating(clean_up_tokenization_spaces=True), "`parameters.clean_up_tokenization_spaces`"),
+    (SUMMARIZE, generating(tgt_lang="de"), "`parameters.tgt_lang` is not supported."),
+    (SUMMARIZE, generating(num_beams=2, temperature=0.5), "`num_beams`"),
+    ("/v1/models/rewriter/translation", generating(src_lang="en", tgt_lang="xx"), "`tgt_lang`"),
+    ("/v1/models/writer/summarization", generating(), "summarization"),
+    (ANSWER, {"inputs": {"question": "a"}}, "`inputs.context` is required."),
+    (
+        ANSWER,
+        {"inputs": {"question": "a", "context": "b"}, "parameters": {"max_question_len": 5}},
+        "never cut",
+    ),
+    (ZERO_SHOT, {"inputs": "a", "parameters": {}}, "`parameters.candidate_labels` is required."),
+    (ZERO_SHOT, {"inputs": "a", "parameters": {"candidate_labels": "a", "hypothesis_template": "a"}}, "{}"),
+    (EMBED, {"inputs": "a", "prompt_name": "query"}, "`prompt_name` is not supported."),
+    (
+        EMBED,
+        {"inputs": "a", "normalize": True, "parameters": {"normalize": False}},
+        "`normalize` has one value",
+    ),
+    (
+        "/v1/models/bert/next-sentence-prediction",
+        {"inputs": {"text": "a"}},
+        "`inputs.text_pair` is required.",
+    ),
+    (
+        "/v1/models/bert/attention",
+        {"inputs": "a", "parameters": {"layer": 2}},
+        "`layer` must be between -2 and 1",
+    ),
     (COMPLETE, completing(suffix="end"), "`suffix` is not supported"),
     (COMPLETE, completing(best_of=3), "`best_of` is not supported"),
     (COMPLETE, completing(n=0), "`n` must be between 1 and 128"),
@@ -109,6 +149,10 @@ def test_nulls_defaults_and_extremes_pass(zoo, url, body):
         ("Classify", {"model": "intent", "texts": ["a"], "top_k": 0}, "`top_k`"),
         ("Classify", {"model": "intent", "texts": ["a"], "truncation": 9}, "`truncation`"),
         ("Classify", {"model": "intent", "texts": ["a"], "text_pairs": ["b", "c"]}, "`text_pairs` has 2"),
+        ("PredictNextSentence", {"model": "bert", "texts": ["a"]}, "`text_pairs` has 0"),
+        ("AnswerQuestions", {"model": "answerer", "texts": ["a"]}, "`contexts` has 0"),
+        ("ClassifyZeroShot", {"model": "entailer", "texts": ["a"]}, "`candidate_labels`"),
+        ("SummarizeStream", {"model": "rewriter", "texts": ["a"], "max_new_tokens": 0}, "`max_new_tokens`"),
         ("TagTokens", {"model": "intent", "texts": ["a"]}, "token-classification"),
         ("Generate", {"model": "writer", "prompt": "a", "messages": CHAT}, "exactly one of"),
         ("Generate", {"model": "writer", "messages": [{"content": "a"}]}, "`messages[0].role`"),

@@ -12,17 +12,26 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
+from loramux.api.tasks import find_tasks
 from loramux.store.records import DEFAULT_TENANT
 from tests.api.rpcs import METHODS, Rpcs
-from tests.api.zoo import CHAT, MASKED
+from tests.api.zoo import ADAPTERS, CHAT, MASKED, OWN_FIELDS
 
 FUZZING = settings(
     max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 CHECKS = ["status_code_conformance", "content_type_conformance", "response_schema_conformance"]
 # Random names would only ever find 404, so most requests are aimed at things that exist.
-MODELS = {"fill": "filler", "token": "entities", "classif": "intent", "generat|complet": "writer"}
-INPUTS = {"inputs": MASKED, "prompt": MASKED, "messages": CHAT}
+MODELS = {
+    "fill": "filler",
+    "token": "entities",
+    "zero": "entailer",
+    "classif": "intent",
+    "question": "answerer",
+    "generat|complet": "writer",
+    "summar|translat": "rewriter",
+}
+INPUTS = {"inputs": MASKED, "input": MASKED, "prompt": MASKED, "messages": CHAT}
 TIMEOUT_SECONDS = 0.5  # a valid request may ask for a great deal of work
 
 
@@ -35,7 +44,7 @@ def victim(server, zoo):
     """A tenant whose adapters may be changed and deleted."""
     tenant = server.new_tenant()
     for name, folder in zoo.folders.items():
-        tenant.upload(name, "llama" if name == "writer" else "bert", folder)
+        tenant.upload(name, ADAPTERS[name][0], folder)
     tenant.upload("spare", "bert", zoo.folders["intent"])
     return tenant
 
@@ -52,6 +61,7 @@ def test_generated_rest_requests(server, victim):
     def fuzz(operation, mode) -> None:
         is_admin = operation.path.startswith("/v1/tenants")
         names = {"model": model_for(operation.path), "name": spare_tenant if is_admin else "spare"}
+        inputs = INPUTS | OWN_FIELDS.get(operation.path.split("/")[-1], {})
 
         @FUZZING
         @given(operation.as_strategy(generation_mode=mode), st.integers(0, 5))
@@ -61,8 +71,8 @@ def test_generated_rest_requests(server, victim):
                 if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
                     case.body["model"] = names["model"]
             if stray < 3 and isinstance(case.body, dict):
-                case.body.update({k: v for k, v in INPUTS.items() if k in case.body})
-                optional = [name for name in case.body if name not in (*INPUTS, "model", "name", "weights")]
+                case.body.update({k: v for k, v in inputs.items() if k in case.body})
+                optional = [name for name in case.body if name not in (*inputs, "model", "name", "weights")]
                 for name in optional[stray:]:  # with many random fields, one is always out of range
                     del case.body[name]
             assume(case.path_parameters.get("name") != DEFAULT_TENANT)  # the server is shared
@@ -83,7 +93,8 @@ def test_generated_rest_requests(server, victim):
         fuzz(operation, GenerationMode.POSITIVE)
         if operation.body or operation.query:
             fuzz(operation, GenerationMode.NEGATIVE)
-    assert {"/v1/models/{model}/text-generation", "/v1/completions", "/v1/tenants"} <= answered
+    tasks = {f"/v1/models/{{model}}/{task.name}" for task in find_tasks()}
+    assert {*tasks, "/v1/completions", "/v1/embeddings", "/v1/tenants"} <= answered
 
 
 def messages(descriptor: Descriptor, likely: dict) -> st.SearchStrategy[dict]:
@@ -130,6 +141,7 @@ def test_generated_rpcs(server, channel, zoo, victim, rpc):
         "base": "bert",
     }
     likely |= {"texts": [MASKED], "prompt": MASKED, "max_new_tokens": 3, "role": "user"}
+    likely |= {"contexts": [MASKED], "text_pairs": [MASKED], "candidate_labels": ["a", "b"]}
     kind = GetMessageClass(method.input_type)
     request = messages(method.input_type, likely).map(lambda fields: kind(**fields).SerializeToString())
     damaged = st.tuples(request, st.binary(max_size=4)).map(b"".join)

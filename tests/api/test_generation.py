@@ -5,25 +5,8 @@ import json
 import pytest
 
 from loramux.v1 import inference_pb2 as pb
+from tests.api.rpcs import streamed_texts
 from tests.api.zoo import CHAT, PROMPT, close_to
-
-
-def events(zoo, inputs, **parameters) -> list[dict]:
-    body = {"inputs": inputs, "parameters": parameters, "stream": True}
-    response = zoo.tenant.http.post("/v1/models/writer/text-generation", json=body).raise_for_status()
-    assert (response.headers["content-type"], response.headers["x-loramux-model"]) == (
-        "text/event-stream",
-        "writer@1",
-    )
-    return [json.loads(event.removeprefix("data: ")) for event in response.text.split("\n\n")[:-1]]
-
-
-def streamed_texts(messages) -> list[str]:
-    texts: dict[int, str] = {}
-    for message in messages:
-        for result in message.results:
-            texts[result.index] = texts.get(result.index, "") + result.text
-    return [texts[index] for index in range(len(texts))]
 
 
 def test_greedy_text_on_each_protocol(zoo):
@@ -87,7 +70,7 @@ def test_stream_events_have_the_shape_of_tgi(zoo):
 
 
 def test_the_end_token_has_no_text(zoo):
-    [event] = events(zoo, PROMPT, logit_bias={zoo.end_token: 100})
+    [event] = zoo.events("writer", "text-generation", PROMPT, logit_bias={zoo.end_token: 100})
     assert (event["token"]["text"], event["token"]["special"]) == ("", True)
     assert (event["generated_text"], event["details"]["finish_reason"]) == ("", "eos_token")
 
@@ -99,7 +82,7 @@ def test_seeded_sequences_are_the_same_on_each_protocol(zoo):
     assert len(set(texts)) == 5
 
     joined = [""] * 5
-    for event in events(zoo, PROMPT, max_new_tokens=20, **options):
+    for event in zoo.events("writer", "text-generation", PROMPT, max_new_tokens=20, **options):
         joined[event["sequence"]] += event["token"]["text"]
     assert joined == texts
     request = {"model": "writer", "prompt": PROMPT, "max_new_tokens": 20, "parameters": options}
@@ -116,7 +99,7 @@ def test_several_prompts(zoo):
     ]
     ends = {
         event["sequence"]: event["generated_text"]
-        for event in events(zoo, prompts, **options)
+        for event in zoo.events("writer", "text-generation", prompts, **options)
         if event["details"]
     }
     assert ends == {sequence: expected[sequence // 2] for sequence in range(4)}
@@ -144,12 +127,14 @@ def test_greedy_unless_sampling_is_asked_for(zoo, parameters, sampled):
 
 
 def test_a_stop_string_that_spans_tokens_is_never_sent(zoo):
-    pieces = [event["token"]["text"] for event in events(zoo, PROMPT, max_new_tokens=20)]
+    pieces = [
+        event["token"]["text"] for event in zoo.events("writer", "text-generation", PROMPT, max_new_tokens=20)
+    ]
     whole, cut = "".join(pieces), len("".join(pieces[:8]))
     stop = whole[cut - 1 : cut + 2]
     expected = whole[: whole.index(stop)]
 
-    received = events(zoo, PROMPT, max_new_tokens=20, stop=[stop])
+    received = zoo.events("writer", "text-generation", PROMPT, max_new_tokens=20, stop=[stop])
     assert "".join(event["token"]["text"] for event in received) == received[-1]["generated_text"] == expected
     assert received[-1]["details"]["finish_reason"] == "stop_sequence"
     request = {"model": "writer", "prompt": PROMPT, "max_new_tokens": 20, "parameters": {"stop": [stop]}}
@@ -166,3 +151,18 @@ def test_a_grammar_shapes_the_answer(zoo):
         "Generate", model="writer", prompt=PROMPT, parameters={"json_schema": json.dumps(schema)}
     )
     assert json.loads(response.results[0].text) in schema["enum"]
+
+
+@pytest.mark.parametrize("parameters", [{"no_repeat_ngram_size": 1}, {"min_new_tokens": 5}])
+def test_transformers_rules_hold_on_a_decoder(zoo, parameters):
+    # The bias makes a model that would end at once, or one that would repeat itself.
+    token = zoo.end_token if "min_new_tokens" in parameters else zoo.expected_generation(PROMPT, 1).ids[0]
+    expected = zoo.references["writer"].generate_ids(PROMPT, 8, sequence_bias={(token,): 100.0}, **parameters)
+    assert expected.count(token) == 1 and len(expected) > 5
+    options = {"logit_bias": {token: 100}, "details": True, **parameters}
+    [output] = zoo.post("writer", "text-generation", PROMPT, max_new_tokens=8, **options)
+    assert [token["id"] for token in output["details"]["tokens"]] == expected
+    [result] = zoo.rpc(
+        "Generate", model="writer", prompt=PROMPT, max_new_tokens=8, parameters=options
+    ).results
+    assert [token.id for token in result.tokens] == expected

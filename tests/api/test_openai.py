@@ -6,6 +6,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+import safetensors.torch
 from huggingface_hub import InferenceClient
 
 from tests.api.zoo import CHAT, PROMPT, close_to
@@ -16,15 +17,23 @@ GREEDY = {"model": "writer", "temperature": 0}
 
 def test_models(zoo):
     models = {model.id: model for model in zoo.openai.models.list()}
-    assert list(models) == ["bert", "llama", "entities", "filler", "intent", "writer"]
+    assert list(models) == ["bert", "llama", "t5", *sorted(zoo.folders)]
     assert (models["bert"].quantization, models["bert"].owned_by) == ("none", "loramux")
     assert "fill-mask" in models["bert"].tasks
     intent = zoo.openai.models.retrieve("intent@1")
-    assert (intent.base, intent.tasks, intent.owned_by) == ("bert", ["text-classification"], zoo.tenant.name)
+    assert (intent.base, intent.owned_by) == ("bert", zoo.tenant.name)
+    assert intent.tasks == ["text-classification", "attention"]
     with pytest.raises(openai.NotFoundError, match="nothing"):
         zoo.openai.models.retrieve("nothing")
     assert [model.id for model in zoo.rpc("ListModels").models] == list(models)
     assert zoo.rpc("GetModel", model="intent").model.labels == intent.labels
+
+
+def test_a_base_says_what_its_weights_take(zoo, base_paths):
+    stored = safetensors.torch.load_file(base_paths["llama"] / "model.safetensors")
+    expected = pytest.approx(sum(tensor.nbytes for tensor in stored.values()), rel=0.01)
+    assert zoo.openai.models.retrieve("llama").weight_bytes == expected
+    assert zoo.rpc("GetModel", model="llama").model.weight_bytes == expected
 
 
 def test_completion_and_its_defaults(zoo):
@@ -147,6 +156,7 @@ def test_bias_penalties_and_ignore_eos_reach_the_engine(zoo):
     ended = complete(logit_bias=ending)
     assert (ended.choices[0].text, ended.choices[0].finish_reason) == ("", "stop")
     assert complete(logit_bias=ending, extra_body={"ignore_eos": True}).usage.completion_tokens == 8
+    assert complete(logit_bias=ending, extra_body={"min_tokens": 3}).usage.completion_tokens == 4
     plain = complete().choices[0].text
     for rewarding in ({"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 0.05}):
         assert complete(extra_body=rewarding).choices[0].text != plain

@@ -1,5 +1,6 @@
 """A tenant with an adapter for each task, clients for it, and the answers that PEFT gives."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from huggingface_hub import InferenceClient
 from transformers import AutoTokenizer
 
 from tests.api.rpcs import Rpcs
+from tests.cli.invoking import Cli
 from tests.support.models import make_adapter
 from tests.support.reference import Reference
 from tests.support.server import Server
@@ -24,12 +26,22 @@ PROMPT = "Help! I'm a language model"
 CHAT = [{"role": "user", "content": "Say hello"}]
 LABELS = ["lost", "late", "fine"]
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+# What a valid request holds, for the tasks that need more than a text.
+OWN_FIELDS = {
+    "question-answering": {"inputs": {"question": "Who went?", "context": MASKED}},
+    "next-sentence-prediction": {"inputs": {"text": MASKED, "text_pair": MASKED}},
+    "zero-shot-classification": {"parameters": {"candidate_labels": LABELS}},
+}
 
-_ADAPTERS = {
+ADAPTERS = {
     "filler": ("bert", "fill-mask", 0),
     "intent": ("bert", "text-classification", LABELS),
     "entities": ("bert", "token-classification", TAGS),
+    "answerer": ("bert", "question-answering", 0),
+    "entailer": ("bert", "text-classification", ["contradiction", "neutral", "entailment"]),
+    "embedder": ("bert", "feature-extraction", 0),
     "writer": ("llama", "text-generation", 0),
+    "rewriter": ("t5", "summarization", 0),
 }
 
 
@@ -47,17 +59,20 @@ class Zoo:
         self.tenant = server.new_tenant()
         self.rpc = Rpcs(channel, self.tenant.key)
         self.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key=self.tenant.key, max_retries=0)
+        self.cli = Cli(server.url, self.tenant.key)
         self.folders: dict[str, Path] = {}
         self._url = server.url
-        self._references: dict[str, Reference] = {}
-        for name, (base, task, labels) in _ADAPTERS.items():
+        self.references: dict[str, Reference] = {}
+        for name, (base, task, labels) in ADAPTERS.items():
             if name == "writer":
                 self.folders[name] = _make_writer(base_paths[base], folder / name)
+            elif name == "rewriter":
+                self.folders[name] = _make_rewriter(base_paths[base], folder / name)
             else:
                 self.folders[name] = make_adapter(base_paths[base], folder / name, task=task, labels=labels)
-            self._references[name] = Reference(base_paths[base], task, self.folders[name])
+            self.references[name] = Reference(base_paths[base], task, self.folders[name])
             self.tenant.upload(name, base, self.folders[name])
-        self.end_token: int = self._references["writer"].tokenizer.eos_token_id
+        self.end_token: int = self.references["writer"].tokenizer.eos_token_id
 
     def hub(self, model: str, task: str) -> InferenceClient:
         return InferenceClient(f"{self._url}/v1/models/{model}/{task}", api_key=self.tenant.key)
@@ -71,8 +86,15 @@ class Zoo:
         assert response.status_code == 200, response.text
         return response.json()
 
+    def events(self, model: str, task: str, inputs: Any, **parameters: Any) -> list[dict]:
+        body = {"inputs": inputs, "parameters": parameters, "stream": True}
+        response = self.tenant.http.post(f"/v1/models/{model}/{task}", json=body).raise_for_status()
+        assert response.headers["content-type"] == "text/event-stream"
+        assert response.headers["x-loramux-model"] == f"{model}@1"
+        return [json.loads(event.removeprefix("data: ")) for event in response.text.split("\n\n")[:-1]]
+
     def expected_masks(self, text: str, top_k: int = 5) -> list[list[dict]]:
-        reference = self._references["filler"]
+        reference = self.references["filler"]
         tokenizer = reference.tokenizer
         ids = tokenizer(text).input_ids
         positions = [position for position, token in enumerate(ids) if token == tokenizer.mask_token_id]
@@ -94,7 +116,7 @@ class Zoo:
 
     @torch.no_grad()
     def expected_labels(self, text: str, pair: str | None = None, function: str = "softmax") -> list[dict]:
-        reference = self._references["intent"]
+        reference = self.references["intent"]
         encoded = reference.tokenizer(text, pair, truncation=True, max_length=512, return_tensors="pt")
         logits = reference.model(**encoded).logits[0]
         scores = (logits.softmax(-1) if function == "softmax" else logits.sigmoid()).tolist()
@@ -105,7 +127,7 @@ class Zoo:
 
     def expected_tags(self, text: str) -> list[dict]:
         """One for each token of the text."""
-        reference = self._references["entities"]
+        reference = self.references["entities"]
         offsets = reference.tokenizer(text, return_offsets_mapping=True).offset_mapping
         scores, tags = reference.token_probabilities(text).max(-1)
         return [
@@ -116,7 +138,7 @@ class Zoo:
 
     @torch.no_grad()
     def expected_generation(self, prompt: Any, new_tokens: int) -> Continuation:
-        reference = self._references["writer"]
+        reference = self.references["writer"]
         prompt_ids, ids = reference.prompt_ids(prompt), reference.generate_ids(prompt, new_tokens)
         whole = torch.tensor([prompt_ids + ids])
         logprobs = (
@@ -139,6 +161,12 @@ def _make_writer(base_path: Path, folder: Path) -> Path:
     weights["base_model.model.lm_head.weight"][unwanted] = 0
     safetensors.torch.save_file(weights, weights_path)
     return folder
+
+
+def _make_rewriter(base_path: Path, folder: Path) -> Path:
+    """It heeds its input, which the random base hardly does, so that a lost prefix or option shows."""
+    config = peft.LoraConfig(r=4, lora_alpha=32, target_modules=r".*EncDecAttention\.[qvo]|.*\.wo")
+    return make_adapter(base_path, folder, "summarization", seed=3, config=config)
 
 
 def close_to(expected: Any) -> Any:
