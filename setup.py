@@ -1,5 +1,6 @@
 """Builds the CPU kernels. Without a C compiler the package still installs, and runs on torch's kernels."""
 
+import glob
 import platform
 import sys
 
@@ -15,7 +16,7 @@ kernels = [
     Extension(
         f"loramux.engine.kernels._{name}",
         sources=[f"{FOLDER}/{name}.c"],
-        depends=[f"{FOLDER}/{header}.h" for header in ("vector", "linear", "low_rank", "attention", "norm")],
+        depends=glob.glob(f"{FOLDER}/*.h"),
         extra_compile_args=["-O3", "-fopenmp", *flags],
         extra_link_args=["-fopenmp"],
         libraries=["m"],

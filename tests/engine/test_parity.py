@@ -1,10 +1,12 @@
 """Mixed traffic gets what transformers and PEFT give each input alone."""
 
+import peft
 import pytest
 import torch
 import transformers
 
 from loramux.engine import kernels
+from loramux.engine.layers.decoder import FusedDecoder
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter, tiny_base
 from tests.support.parity import TEXTS, Case, check_together, mixed_cases, tasks_of
@@ -82,6 +84,40 @@ def test_int8_stays_close_and_ignores_neighbours(engines, tmp_path, family, buil
     assert [item["score"] for item in calls[0].result()] == pytest.approx(
         [item["score"] for item in alone], abs=2e-3
     )
+
+
+@pytest.mark.parametrize("build", list(kernels.available()))
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_the_fused_decoder_matches_the_models_own_layers(engines, tmp_path, family, build, monkeypatch):
+    engine = engines(family, quantization="int8", kernels=build)
+    configs = [
+        peft.LoraConfig(r=5, target_modules="all-linear"),
+        peft.PrefixTuningConfig(num_virtual_tokens=3),
+    ]
+    folders = [
+        make_adapter(engine.model, tmp_path / c.peft_type, "text-generation", config=c) for c in configs
+    ]
+    digests = [None, *map(engine.upload, folders)]
+    fused_steps, run = [], FusedDecoder.__call__
+    monkeypatch.setattr(FusedDecoder, "__call__", lambda *a: fused_steps.append(run(*a)) or fused_steps[-1])
+
+    def logprobs(tenant):
+        options = {"max_new_tokens": 4, "prompt_logprobs": True, "logit_bias": {70: 100}, "tenant": tenant}
+        with engine.paused():
+            calls = [
+                engine.start("text-generation", t, digest=d, **options) for d in digests for t in TEXTS[:2]
+            ]
+        results = [call.result()[0] for call in calls]
+        return torch.tensor(
+            [token.logprob for result in results for token in result.prompt[1:] + result.tokens]
+        )
+
+    fused = logprobs("a")
+    assert len(fused_steps) == 4 and all(step is not None for step in fused_steps)
+    monkeypatch.setattr(FusedDecoder, "__call__", lambda *_: None)
+    difference = (fused - logprobs("b")).abs()
+    # The last digit of a sum can tip the rounding of an input to 8 bits, and that shows in a few tokens.
+    assert difference.median() < 1e-5 and difference.max() < 0.05
 
 
 @pytest.mark.parametrize(

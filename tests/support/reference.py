@@ -72,9 +72,10 @@ class Reference:
         """The greedy continuation. A character that the limit cut short is left out."""
         ids = self.prompt_ids(prompt)
         ids = [] if self.model.config.is_encoder_decoder else ids
-        before = self.tokenizer.decode(ids, skip_special_tokens=True)
+        plain = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        before = self.tokenizer.decode(ids, **plain)
         ids = ids + self.generate_ids(prompt, max_new_tokens, **options)
-        text = self.tokenizer.decode(ids, skip_special_tokens=True)[len(before) :]
+        text = self.tokenizer.decode(ids, **plain)[len(before) :]
         return text[:-1] if text.endswith("\ufffd") and self._ends_inside_a_character(ids) else text
 
     def _ends_inside_a_character(self, ids):

@@ -49,6 +49,7 @@ class Adapter:
     projection: Tensor | None = None  # [labels, features + 1]: the classifier's last layer, bias last
     labels: tuple[str, ...] = ()
     problem_type: str | None = None
+    reads_segments: bool = True  # the type ids that tell a pair's texts apart
 
     vocabulary: Vocabulary | None = None  # None if it is the base's
     embedding_rows: int | None = None  # None if as the base's

@@ -11,7 +11,7 @@ from torch import Tensor
 from loramux.adapters import classifier, files, keys, methods
 from loramux.adapters.adapter import Adapter
 from loramux.adapters.assemble import assemble
-from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER, Blueprint, HeadPlan
+from loramux.adapters.blueprint import CLASSIFIERS, SEQUENCE_CLASSIFIER, SPAN_FINDER, Blueprint, HeadPlan
 from loramux.adapters.config import AdapterConfig
 from loramux.adapters.draft import Draft
 from loramux.adapters.saved_layers import read_saved_layers
@@ -68,6 +68,8 @@ def load_adapter(
             base, head, len(adapter.projection), labels, model_config
         )
         adapter.problem_type = classifier.problem_type(base, head, model_config)
+        # PEFT's wrapper for question answering drops them, in training too.
+        adapter.reads_segments = config.get("task_type", str) != CLASSIFIERS[SPAN_FINDER][0]
         notices += [notice] if notice else []
     elif labels is not None:
         raise InvalidAdapter("`labels` were given, but the adapter has no classifier.")

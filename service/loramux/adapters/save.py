@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from loramux.adapters import files, keys
-from loramux.adapters.blueprint import CLASSIFIERS
+from loramux.adapters.blueprint import CLASSIFIERS, SPAN_FINDER
 from loramux.adapters.load import Loaded
 
 _OWN_PARAMETERS = ("weight", "bias")
@@ -41,7 +41,8 @@ def _config(loaded: Loaded) -> dict[str, Any]:
         module for module in draft.config.names("modules_to_save") if any(f"{module}." in w for w in whole)
     }
     config |= {"peft_type": loaded.method, "modules_to_save": sorted(listed) or None}
-    if loaded.adapter.head:
+    # Naming the task of a question-answering adapter would change what PEFT feeds it.
+    if loaded.adapter.head and loaded.adapter.head != SPAN_FINDER:
         config["task_type"] = CLASSIFIERS[loaded.adapter.head][0]
     return config
 

@@ -66,7 +66,7 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend
     if not error < (1e-3 if exact else 0.1):  # Rounding to 8 or 16 bits magnifies the last digit's noise.
         raise StartupError(f"{settings.model} answers differently in a batch than alone, by {error:.2g}.")
 
-    heads = load_heads(checkpoint, trunk, quantization, sample, short_texts[0])
+    heads = load_heads(checkpoint, config, trunk, quantization, sample, short_texts[0])
     table = trunk.embedding.weight
     embeddings = tuple(
         name for name, layer in trunk.layers.items() if getattr(layer, "weight", None) is table

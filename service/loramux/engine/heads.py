@@ -21,7 +21,7 @@ from loramux.engine import pretrained
 from loramux.engine.checkpoint import Checkpoint
 from loramux.engine.families import Shape, pooled_row
 from loramux.engine.layers.convert import convert_layers
-from loramux.engine.layers.linear import FloatMatrix, Linear
+from loramux.engine.layers.linear import FloatMatrix, Linear, is_bitsandbytes
 from loramux.engine.trunk import Trunk
 
 logger = logging.getLogger(__name__)
@@ -109,17 +109,16 @@ class _TrunkStub(nn.Module):
 
 
 def load_heads(
-    checkpoint: Checkpoint, trunk: Trunk, quantization: str, sample: Tensor, ids: list[int]
+    checkpoint: Checkpoint, config: Any, trunk: Trunk, quantization: str, sample: Tensor, ids: list[int]
 ) -> dict[str, Head]:
     """Those that the checkpoint or an adapter can supply. `sample` is [n, hidden] of the trunk's output."""
-    config = trunk.model.config
     heads = {}
     for kind, classes in _MODEL_CLASSES[trunk.shape].items():
         # Training a classifier leaves a tied vocabulary head in place, but no longer fit for the trunk.
         stale = kind not in kinds.CLASSIFIERS and any(_made_for(config, other) for other in kinds.CLASSIFIERS)
         if type(config) in classes and not stale:
             try:
-                head = _load_head(kind, classes[type(config)], checkpoint, trunk, quantization, sample, ids)
+                head = _load_head(kind, config, checkpoint, trunk, quantization, sample, ids)
             except (_Unfaithful, AttributeError, IndexError, TypeError) as error:
                 logger.warning(
                     "%s is not served: its head does not run apart from the trunk (%s).", kind, error
@@ -140,18 +139,19 @@ def _made_for(config: Any, kind: str) -> bool:
 
 def _load_head(
     kind: str,
-    model_class: Any,
+    config: Any,
     checkpoint: Checkpoint,
     trunk: Trunk,
     quantization: str,
     sample: Tensor,
     ids: list[int],
 ) -> Head | None:
-    config = _shallow(trunk.model.config)
+    model_class = _MODEL_CLASSES[trunk.shape][kind][type(config)]
+    config = _shallow(config)
     if kind == kinds.SPAN_FINDER:
         config.num_labels = 2  # a start and an end
     model, report = pretrained.load_model(model_class, checkpoint, config, ignore_mismatched_sizes=True)
-    if pretrained.stored_quantization(config):
+    if any(map(is_bitsandbytes, model.modules())):
         model = model.dequantize()
     vocabulary = kind in kinds.VOCABULARY_HEADS
     output = model.get_output_embeddings() if vocabulary else None
@@ -202,7 +202,6 @@ def _shallow(config: Any) -> Any:
         config.layer_types = config.layer_types[:1]
     config.pad_token_id = 0  # Rows are already pooled; this only has to differ from the stub's ids.
     config.use_cache = False
-    config._attn_implementation = None
     return config
 
 

@@ -75,6 +75,8 @@ class Planner:
 
     def _sequence(self, request: Request, index: int, work: Pass) -> Sequence:
         adapter = request.adapter
+        if adapter and not adapter.reads_segments:
+            work.type_ids = None
         lead = adapter.virtual_tokens if adapter else 0
         preset = lead if adapter and adapter.prefix is not None else 0
         sequence = Sequence(request, index, work, [0] * lead + work.ids, (), preset=preset, computed=preset)

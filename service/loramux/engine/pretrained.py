@@ -1,14 +1,17 @@
 """A checkpoint's files, read by transformers. Code that comes with a checkpoint never runs."""
 
+import copy
 import functools
 import importlib
 import json
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 from tokenizers import Tokenizer
 
 from loramux.engine.checkpoint import Checkpoint
+from loramux.engine.layers.linear import is_plain_linear
 from loramux.errors import StartupError
 from loramux.text.vocabulary import Vocabulary
 
@@ -34,17 +37,36 @@ def stored_quantization(config: Any) -> str | None:
     stored = getattr(config, "quantization_config", None)
     if not stored:
         return None
-    return "nf4" if dict(stored).get("load_in_4bit") else "int8"
+    return "nf4" if stored.get("load_in_4bit") else "int8"
 
 
 def load_model(model_class: Any, checkpoint: Checkpoint, config: Any, **options: Any) -> tuple[Any, Any]:
     """The model on the CPU, and transformers' report of the weights that it did not find."""
+    config = copy.deepcopy(config)  # Loading changes it.
     if stored_quantization(config):
         importlib.import_module("loramux.engine.layers.nf4")  # before transformers imports bitsandbytes
+        config.quantization_config["llm_int8_skip_modules"] = _float_layers(model_class, checkpoint, config)
         options["device_map"] = "cpu"
     return model_class.from_pretrained(
         checkpoint.path, config=config, dtype="auto", output_loading_info=True, **options
     )
+
+
+def _float_layers(model_class: Any, checkpoint: Checkpoint, config: Any) -> list[str]:
+    """Those that a bitsandbytes checkpoint holds unquantized, or not at all, as with another task's head."""
+    with torch.device("meta"):
+        empty = getattr(model_class, "from_config", model_class)(copy.deepcopy(config))
+    prefix = f"{empty.base_model_prefix}."
+    quantized = {
+        key.removeprefix(prefix).removesuffix(".SCB").removesuffix(".weight.absmax")
+        for file in checkpoint.weight_files
+        for key in transformers.modeling_utils.load_state_dict(str(file), map_location="meta")
+    }
+    return [
+        name
+        for name, module in empty.named_modules()
+        if is_plain_linear(module) and name.removeprefix(prefix) not in quantized
+    ]
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any) -> LoadedTokenizer:

@@ -14,6 +14,7 @@ from loramux.engine.families import Shape, kv_shape_of
 from loramux.engine.layers.attention import IMPLEMENTATION, KvStore, PackedAttention, Span, Watch
 from loramux.engine.layers.backend import Backend
 from loramux.engine.layers.convert import convert_layers
+from loramux.engine.layers.decoder import FusedDecoder
 from loramux.engine.layers.edits import edited
 from loramux.engine.layers.linear import Linear, LowRankSlot
 from loramux.engine.layers.low_rank import LowRankPlanner, Run
@@ -82,6 +83,8 @@ class Trunk:
 
 
 class PackedTrunk(Trunk):
+    _fused: FusedDecoder | None = None
+
     def __call__(self, pieces: Sequence[Piece], store: KvStore | None) -> Tensor:
         """The pieces' outputs end to end, [tokens, hidden]. A decoder's keys and values go into `store`."""
         spans = []
@@ -107,12 +110,20 @@ class PackedTrunk(Trunk):
                     prompt = piece.adapter.prompt[piece.past : piece.past + span.queries]
                     embeddings[0, span.start : span.start + len(prompt)] = prompt
             packed = PackedAttention(spans, store, self.backend)
-            outputs = self.model(inputs_embeds=embeddings, position_ids=positions, packed=packed, **extras)
-        return outputs[0][0]
+            hidden = None
+            if self._fused and store and not any(piece.adapter and piece.adapter.edits for piece in pieces):
+                hidden = self._fused(embeddings, positions, packed, store, self._slot.current)
+            if hidden is None:
+                hidden = self.model(
+                    inputs_embeds=embeddings, position_ids=positions, packed=packed, **extras
+                )[0]
+        return hidden[0]
 
     def prepare(self, texts: list[list[int]]) -> float:
         alone = torch.cat([self._alone(ids) for ids in texts])
         self.model.set_attn_implementation(IMPLEMENTATION)
+        if self.backend.kernels and FusedDecoder.fits(self.model):
+            self._fused = FusedDecoder(self.model, self.backend.kernels)
         store = None
         if self.shape is Shape.DECODER:
             store = KvStore(kv_shape_of(self.model.config), len(texts), 256, self.backend)

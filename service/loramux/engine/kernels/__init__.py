@@ -32,6 +32,8 @@ class Kernels:
         self.attend.argtypes = [*[c_void_p] * 5, *[c_int64] * 6, c_float]
         self.rms_norm = library.rms_norm
         self.rms_norm.argtypes = [*[c_void_p] * 3, c_int64, c_int64, c_float]
+        self.run_decoder = library.run_decoder
+        self.run_decoder.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_float, c_float]
 
 
 class Struct:

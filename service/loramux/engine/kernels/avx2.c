@@ -29,3 +29,5 @@ INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 #include "linear.h"
 #include "low_rank.h"
 #include "norm.h"
+
+#include "decoder.h"

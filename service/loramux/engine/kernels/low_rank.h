@@ -7,6 +7,7 @@ typedef struct {
     const int64_t *owners;       /* [units]: the adapter of each of as many equal runs of rows, or -1 */
     const float *const *weights; /* [adapters]: each adapter's buffer */
     const int64_t *layouts;      /* [adapters, layers, 2]: where A starts in the buffer, and its rank. B follows A. */
+    const int64_t *ranks;        /* [layers]: the largest among the adapters */
 } LowRank;
 
 void add_low_rank(const LowRank *batch, int64_t layer, const float *x, float *y, int64_t rows, int64_t inputs,

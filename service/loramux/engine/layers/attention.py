@@ -71,7 +71,7 @@ class PackedAttention:
         causal = store is not None
         if store:
             slots = [store.slots(span.pages, span.past + span.queries) for span in spans]
-            self._new_slots = backend.integers(
+            self.new_slots = backend.integers(
                 np.concatenate([s[p.past :] for s, p in zip(slots, spans, strict=True)])
             )
         else:
@@ -103,7 +103,7 @@ class PackedAttention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
         if self._store:
             keys, values = self._store.layers[layer]
-            k, v = keys.index_copy_(0, self._new_slots, k), values.index_copy_(0, self._new_slots, v)
+            k, v = keys.index_copy_(0, self.new_slots, k), values.index_copy_(0, self.new_slots, v)
         for watch, sequence in self._watched:
             if watch.layer == self._layers_run:
                 weights = sequence.weights(layer, q, k, v, scale, window)
@@ -113,6 +113,11 @@ class PackedAttention:
         for group in self._groups:
             group.attend(layer, q, k, v, out, scale, window)
         return out
+
+    def kernel_keys(self) -> Struct | None:
+        """The step's keys with no window, if the kernel alone attends for all of it."""
+        first, *others = self._groups
+        return first.keys(0) if isinstance(first, _Kernel) and not others and not self._watched else None
 
 
 class _OneSequence:
@@ -196,9 +201,7 @@ class _Kernel:
         self._own = self._begin + np.repeat(pasts, queries) + within
         self._structs: dict[int, Struct] = {}
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, window: int
-    ) -> None:
+    def keys(self, window: int) -> Struct:
         if window not in self._structs:
             reach = window or len(self._slots)
             begin = np.maximum(self._begin, self._own - reach + 1)
@@ -206,10 +209,15 @@ class _Kernel:
             self._structs[window] = Struct(
                 len(begin), *map(torch.from_numpy, (self._rows, begin, end, self._slots))
             )
+        return self._structs[window]
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, window: int
+    ) -> None:
         _, heads, size = q.shape
         q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v))
         self._attend(
-            self._structs[window].address,
+            self.keys(window).address,
             *(q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr()),
             *(heads, k.shape[1], size),
             *(q.stride(0), k.stride(0), v.stride(0)),

@@ -111,7 +111,7 @@ class KernelInt8(Int8Matrix):
         self.codes = codes.view(panels, width, -1, 4).transpose(1, 2).contiguous()
         float_weights = F.pad(self.float_weights, (0, 0, 0, spare)).view(panels, width, len(columns))
         self.float_weights = float_weights.transpose(1, 2).contiguous()
-        self._struct = Struct(
+        self.struct = Struct(
             self.inputs,
             self.outputs,
             len(columns),
@@ -130,7 +130,7 @@ class KernelInt8(Int8Matrix):
             raise ValueError(f"Expected {self.inputs} float32 columns, not {inputs} of {x.dtype}.")
         x = x.contiguous()
         y = x.new_empty((*leading, self.outputs))
-        if self._linear(self._struct.address, x.data_ptr(), y.data_ptr(), x.numel() // inputs):
+        if self._linear(self.struct.address, x.data_ptr(), y.data_ptr(), x.numel() // inputs):
             raise MemoryError
         return y
 

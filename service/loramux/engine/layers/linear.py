@@ -94,7 +94,11 @@ class Linear(nn.Module):
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Another subclass may compute something else."""
-    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ in ("Linear4bit", "Linear8bitLt")
+    return type(module) in (nn.Linear, Conv1D) or is_bitsandbytes(module)
+
+
+def is_bitsandbytes(module: nn.Module) -> bool:
+    return type(module).__name__ in ("Linear4bit", "Linear8bitLt")
 
 
 def is_4_bit(module: nn.Module) -> bool:

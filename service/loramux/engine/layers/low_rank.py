@@ -69,11 +69,16 @@ class KernelLowRank:
 
     def __init__(self, weights: list[LowRankWeights], owners: np.ndarray, kernels: Kernels) -> None:
         layouts = np.stack([one.layout for one in weights])
-        self.ranks = layouts[:, :, 1].max(0).tolist()
+        ranks = layouts[:, :, 1].max(0)
+        self.ranks = ranks.tolist()
         self._weights, self._add, self._units = weights, kernels.add_low_rank, len(owners)
         addresses = torch.tensor([one.buffer.data_ptr() for one in weights])
-        self._struct = Struct(
-            len(owners), len(self.ranks), torch.from_numpy(owners), addresses, torch.from_numpy(layouts)
+        self.struct = Struct(
+            len(owners),
+            len(self.ranks),
+            torch.from_numpy(owners),
+            addresses,
+            *map(torch.from_numpy, (layouts, ranks)),
         )
 
     def add(self, layer: int, x: Tensor, y: Tensor) -> None:
@@ -82,7 +87,7 @@ class KernelLowRank:
         rows = x.numel() // inputs
         if rows % self._units or not y.is_contiguous():
             raise ValueError(f"{rows} rows do not split among {self._units} units, or are not contiguous.")
-        self._add(self._struct.address, layer, x.data_ptr(), y.data_ptr(), rows, inputs, y.shape[-1])
+        self._add(self.struct.address, layer, x.data_ptr(), y.data_ptr(), rows, inputs, y.shape[-1])
 
 
 class _Tiles(NamedTuple):
