@@ -50,6 +50,7 @@ def test_words_are_read_from_other_vocabularies_and_stay_text(visit, tenant):
     console = visit("attention", tenant.key)
     words = console.page.locator(".words button")
     console.field("Text").fill(text)
+    console.field("Layer").fill("7")  # another checkpoint starts afresh, or this would be refused
     console.field("Model").select_option("llama")
     expect(words).to_have_text(["<s>", *expected])
 

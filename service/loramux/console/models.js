@@ -6,7 +6,7 @@ import { options } from "./widgets.js";
 
 const GROUPS = { base: "Bases", adapter: "Adapters", version: "Versions" };
 
-/** Gives `{id, kind, tasks}` for each base, adapter and version. */
+/** Gives `{id, kind, tasks, base_model}` for each base, adapter and version. */
 export async function loadModels() {
   const [listed, adapters] = await Promise.all([
     get("v1/models"),
@@ -17,7 +17,7 @@ export async function loadModels() {
   ]);
   const versions = adapters
     .flatMap((adapter) => adapter.versions)
-    .map(({ name, version, tasks }) => ({ id: `${name}@${version}`, kind: "version", tasks }));
+    .map((each) => ({ ...each, id: `${each.name}@${each.version}`, kind: "version" }));
   return [...listed.data, ...versions];
 }
 

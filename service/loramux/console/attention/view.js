@@ -8,6 +8,8 @@ import { sentence } from "./sentence.js";
 
 const TASK = "attention";
 const FIRST_TEXT = "The cat drank the milk because it was hungry.";
+// The mean of BERT's last layer looks mostly at punctuation. This head ties a pronoun to its noun.
+const FIRST_HEADS = new Map([["google-bert/bert-base-uncased", { layer: 8, head: 10 }]]);
 
 export async function attentionView({ signal }) {
   const models = await loadModels();
@@ -28,7 +30,17 @@ function explorer(models, leaving) {
   const words = sentence();
   const result = el("div");
   let asking = new AbortController();
+  let checkpoint;
   leaving.addEventListener("abort", () => asking.abort());
+
+  /** A layer and a head carry over to another model on the same checkpoint, and mean nothing on any other. */
+  function followModel() {
+    const { base_model } = models.find(({ id }) => id === model.value);
+    if (base_model === checkpoint) return;
+    checkpoint = base_model;
+    layer.value = FIRST_HEADS.get(checkpoint)?.layer ?? "";
+    head.value = FIRST_HEADS.get(checkpoint)?.head ?? "";
+  }
 
   async function ask() {
     asking.abort();
@@ -60,6 +72,8 @@ function explorer(models, leaving) {
       el("div", { class: "actions" }, el("button", { class: "primary" }, "Show")),
     ),
   );
+  model.addEventListener("input", followModel);
+  followModel();
   ask();
   return [controls, result];
 }
