@@ -15,6 +15,7 @@ import loramux
 
 BERT = "google-bert/bert-base-uncased"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 EXAMPLES = Path(loramux.__file__).parent / "examples"
 RANK = 8
 
@@ -119,28 +120,62 @@ class Writers(AdapterFamily):
     """Random adapters on SmolLM2's queries and values, strong enough that each writes its own text."""
 
     prefix, base, model = "writer", "smollm", SMOLLM
-    SPREAD = 0.08  # the standard deviation of A and B
+    head, task_type = "CausalLM", "CAUSAL_LM"
+    instruction = ""  # goes before each prompt
+    spread = 0.08  # the standard deviation of A and B
 
-    def tensors(self, index: int) -> Tensors:
-        config = read_json(checkpoint(self.model) / "config.json")
+    def layers(self, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each adapted layer, by name."""
         width = config["hidden_size"]
         value_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
+        return {
+            f"model.layers.{layer}.self_attn.{module}": (width, outputs)
+            for layer in range(config["num_hidden_layers"])
+            for module, outputs in (("q_proj", width), ("v_proj", value_width))
+        }
+
+    def tensors(self, index: int) -> Tensors:
         generator = np.random.default_rng([2, index])
-        tensors = {}
-        for layer in range(config["num_hidden_layers"]):
-            for module, outputs in (("q_proj", width), ("v_proj", value_width)):
-                for matrix, shape in (("A", (RANK, width)), ("B", (outputs, RANK))):
-                    name = f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{matrix}.weight"
-                    tensors[name] = self.SPREAD * generator.standard_normal(shape, np.float32)
-        return tensors
+        return {
+            f"base_model.model.{name}.lora_{matrix}.weight": self.spread
+            * generator.standard_normal(shape, np.float32)
+            for name, (inputs, outputs) in self._layers.items()
+            for matrix, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
+        }
 
     def configs(self) -> dict[str, Any]:
         config = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": self.task_type,
             "base_model_name_or_path": self.model,
             "r": RANK,
             "lora_alpha": 2 * RANK,
-            "target_modules": ["q_proj", "v_proj"],
+            "target_modules": sorted({name.rpartition(".")[2] for name in self._layers}),
         }
         return {"adapter_config.json": config}
+
+    @cached_property
+    def _layers(self) -> dict[str, tuple[int, int]]:
+        return self.layers(read_json(checkpoint(self.model) / "config.json"))
+
+
+class Translators(Writers):
+    """The same on T5."""
+
+    prefix, base, model = "translator", "t5", T5
+    head, task_type = "Seq2SeqLM", "SEQ_2_SEQ_LM"
+    instruction = "translate English to German: "
+    spread = 0.06
+
+    def layers(self, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+        attentions = (
+            ("encoder", "0.SelfAttention"),
+            ("decoder", "0.SelfAttention"),
+            ("decoder", "1.EncDecAttention"),
+        )
+        return {
+            f"{stack}.block.{layer}.layer.{attention}.{module}": (config["d_model"], config["d_model"])
+            for stack, attention in attentions
+            for layer in range(config["num_layers"])
+            for module in "qv"
+        }

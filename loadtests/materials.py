@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from loadtests import answers, references
-from loadtests.adapters import BERT, EXAMPLES, SMOLLM, Classifiers, Writers
+from loadtests.adapters import BERT, EXAMPLES, SMOLLM, Classifiers, Translators, Writers
 from loadtests.datasets import read_banking77
 from loadtests.options import Options
 from loadtests.peft_models import load_tokenizer
@@ -36,7 +36,7 @@ class Materials:
         self.store = options.work_folder("adapters")
         self.references = options.work_folder("references")
         self.classifiers = Classifiers(self.store, "intent", "bert", BERT, EXAMPLES / "banking77")
-        self.writers = Writers(self.store)
+        self.writers, self.translators = Writers(self.store), Translators(self.store)
         self._questions: dict[tuple[str, Length], list[Question]] = {}
 
     @cached_property

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from loadtests.adapters import BERT, EXAMPLES, SMOLLM, Classifiers, checkpoint, read_json
+from loadtests.adapters import BERT, EXAMPLES, SMOLLM, Classifiers, Writers, checkpoint, read_json
 from loadtests.answers import Entity
 from loadtests.peft_models import label_probabilities, load_base, load_tokenizer, with_adapters
 
@@ -89,15 +89,18 @@ def logprobs(folder: Path, passages: list[list[int]]) -> list[float]:
 
 
 @cache
-def _writer(adapter: Path) -> Any:
-    return with_adapters(load_base(SMOLLM, "CausalLM", torch.float32), [adapter])
+def _writer(family: Writers, adapter: Path) -> Any:
+    return with_adapters(load_base(family.model, family.head, torch.float32), [adapter])
 
 
-def continuation_logits(adapter: Path, prompt: list[int], tokens: list[int]) -> np.ndarray:
+def continuation_logits(family: Writers, adapter: Path, prompt: list[int], tokens: list[int]) -> np.ndarray:
     """[tokens, vocabulary]: the scores from which each token should have been chosen."""
-    model = _writer(adapter)
+    model = _writer(family, adapter)
     with torch.inference_mode():
-        logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+        if model.config.is_encoder_decoder:
+            logits = model(input_ids=torch.tensor([prompt]), labels=torch.tensor([tokens])).logits[0]
+        else:
+            logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
         # Told to ignore the end token, some systems forbid it and others write it and go on.
         end = model.config.eos_token_id
         logits[torch.tensor(tokens) != end, end] = -torch.inf

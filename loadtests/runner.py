@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from loadtests import hardware, peft_models, report
-from loadtests.adapters import BERT, SMOLLM
+from loadtests.adapters import BERT, SMOLLM, T5
 from loadtests.bench import Bench, say
 from loadtests.options import Options
 from loadtests.results import LORAMUX, Results
@@ -22,9 +22,11 @@ from loadtests.tiny_bert import tiny_classifiers
 
 
 def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
-    """`base` is "bert", "smollm" or "tiny", with a quantization after a hyphen if it must have that one."""
+    """`base` is "bert", "smollm", "t5" or "tiny", with a quantization after a hyphen if it must have that one."""
     name, _, quantization = base.partition("-")
-    model = {"bert": BERT, "smollm": SMOLLM}.get(name) or tiny_classifiers(bench.materials.store).model
+    model = {"bert": BERT, "smollm": SMOLLM, "t5": T5}.get(name) or tiny_classifiers(
+        bench.materials.store
+    ).model
     settings: dict[str, Any] = {"model": model} | ({"quantization": quantization} if quantization else {})
     if (server, base) == ("small-cache", "bert"):
         room = bench.options.many_adapters // 10

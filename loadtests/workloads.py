@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from loadtests import answers, arrivals, references
-from loadtests.adapters import Classifiers
+from loadtests.adapters import Classifiers, Writers
 from loadtests.materials import LONG_TOKENS, Length, Materials, Question
 from loadtests.peft_models import load_tokenizer
 from loadtests.stats import Run, Sample
@@ -23,7 +23,7 @@ JUDGED_STREAMS = 4  # of each run; judging one costs a float32 forward pass
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    task: Literal["classify", "generate"] = "classify"
+    task: Literal["classify", "generate", "translate"] = "classify"
     adapters: int = 32
     popularity: arrivals.Popularity = "uniform"
     length: Length = "short"
@@ -99,10 +99,10 @@ class Classification(Workload):
 
 
 class Generation(Workload):
-    def __init__(self, case: Case, writer: Writer, materials: Materials) -> None:
+    def __init__(self, case: Case, writer: Writer, family: Writers, materials: Materials) -> None:
         super().__init__(case)
-        self.writer, self.materials = writer, materials
-        self.tokenizer = load_tokenizer(materials.writers.model)
+        self.writer, self.family, self.materials = writer, family, materials
+        self.tokenizer = load_tokenizer(family.model)
         # Each case has prompts of its own, so that no prefix cache is helped by an earlier one.
         self.generator = np.random.default_rng(zlib.crc32(repr(replace(case, rate=None)).encode()))
         self.adapters = itertools.cycle(range(case.adapters))
@@ -125,9 +125,9 @@ class Generation(Workload):
     def judge(self) -> None:
         for index in np.random.default_rng(next(self.seeds)).permutation(len(self.unjudged))[:JUDGED_STREAMS]:
             sample, prompt, tokens = self.unjudged[index]
-            adapter = self.materials.writers.folder(prompt.adapter)
+            adapter = self.family.folder(prompt.adapter)
             regret = answers.mean_regret(
-                references.continuation_logits(adapter, prompt.tokens, tokens), tokens
+                references.continuation_logits(self.family, adapter, prompt.tokens, tokens), tokens
             )
             if regret > answers.MOST_MEAN_REGRET:
                 sample.outcome = "wrong"
@@ -135,7 +135,7 @@ class Generation(Workload):
         self.unjudged.clear()
 
     async def _write(self, sample: Sample, prompt_tokens: int, new_tokens: int) -> None:
-        text = self.materials.passage(prompt_tokens, self.generator)
+        text = self.family.instruction + self.materials.passage(prompt_tokens, self.generator)
         prompt = Prompt(next(self.adapters), text, self.tokenizer(text).input_ids, new_tokens)
         sample.prompt_tokens = len(prompt.tokens)
         stream = await self.writer(prompt)
@@ -149,8 +149,9 @@ class Generation(Workload):
 async def prepare(
     system: System, case: Case, materials: Materials, family: Classifiers | None = None
 ) -> Workload:
-    if case.task == "generate":
-        return Generation(case, await system.writer(materials.writers, case.adapters), materials)
+    if case.task != "classify":
+        writers = materials.writers if case.task == "generate" else materials.translators
+        return Generation(case, await system.writer(writers, case.adapters), writers, materials)
     family = family or materials.classifiers
     return Classification(
         case, await system.classifier(family, case.adapters, case.protocol), family, materials

@@ -7,6 +7,7 @@ from loadtests.scenarios import (
     generation,
     many_adapters,
     memory,
+    translation,
     transport,
 )
 
@@ -25,6 +26,7 @@ SCENARIOS = {
         generation.ONE_STREAM,
         generation.LONG_PROMPTS,
         generation.SECOND_TURN,
+        translation.TRANSLATION,
         transport.TRANSPORT,
         memory.WEIGHTS,
         memory.SOAK,

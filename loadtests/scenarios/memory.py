@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import re
 from dataclasses import replace
 
 import torch
@@ -33,19 +32,10 @@ def fp32_bytes(model: str, head: str) -> int:
     return 4 * sum(parameter.numel() for parameter in shell.parameters())  # tied weights count once
 
 
-def weight_bytes(tenant: Tenant, base: str) -> int:
-    """From the model's description if it says, or else from the line that the server printed on loading it."""
-    if described := tenant.get(f"/v1/models/{base}").get("weight_bytes"):
-        return described
-    if printed := re.search(rf"Loaded {base}: .*?([\d,]+) MiB", tenant.server.log.read_text()):
-        return int(printed[1].replace(",", "")) * MIB
-    raise RuntimeError(f"The server does not say how much memory {base} takes.")
-
-
 async def measure_weights(bench: Bench, tenant: Tenant) -> None:
     bench.results.figures["weights"] = {
         base: {"fp32": fp32_bytes(*HEADS[base])}
-        | {kind: weight_bytes(tenant, f"{base}-{kind}") for kind in WEIGHT_SHARES}
+        | {kind: tenant.get(f"/v1/models/{base}-{kind}")["weight_bytes"] for kind in WEIGHT_SHARES}
         for base in HEADS
     }
 

@@ -101,27 +101,36 @@ class Peft(System):
         return lambda adapter, text: partial(batcher.submit, (adapter, text))
 
     async def writer(self, family: Writers, adapters: int) -> Writer:
-        model = self._model(load_base(family.model, "CausalLM", self.dtype), family, adapters)
-        padding = model.config.eos_token_id
+        model = self._model(load_base(family.model, family.head, self.dtype), family, adapters)
+        tokenizer = load_tokenizer(family.model)
+        side = "right" if model.config.is_encoder_decoder else "left"
 
         @torch.inference_mode()
-        def generate(batch: list[Prompt]) -> list[list[tuple[float, int]]]:
-            width = max(len(prompt.tokens) for prompt in batch)
-            gaps = [width - len(prompt.tokens) for prompt in batch]
+        def generate(batch: list[Prompt], **names: Any) -> list[list[tuple[float, int]]]:
+            inputs = tokenizer.pad(
+                {"input_ids": [p.tokens for p in batch]}, padding_side=side, return_tensors="pt"
+            )
             new_tokens = max(prompt.new_tokens for prompt in batch)
             clock = TokenClock()
             output = model.generate(
-                input_ids=torch.tensor(
-                    [[padding] * gap + p.tokens for gap, p in zip(gaps, batch, strict=True)]
-                ),
-                attention_mask=torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps]),
+                **inputs,
                 max_new_tokens=new_tokens,
                 do_sample=False,
                 eos_token_id=None,
-                pad_token_id=padding,
+                pad_token_id=tokenizer.pad_token_id,
                 streamer=clock,
-                **routing(family, adapters, [prompt.adapter for prompt in batch]),
+                **names,
             )
-            return [list(zip(clock.times, row, strict=True)) for row in output[:, width:].tolist()]
+            return [list(zip(clock.times, row, strict=True)) for row in output[:, -new_tokens:].tolist()]
 
-        return Batcher(generate, None).submit
+        def mixed(batch: list[Prompt]) -> list[list[tuple[float, int]]]:
+            return generate(batch, **routing(family, adapters, [prompt.adapter for prompt in batch]))
+
+        def on_one_adapter(batch: list[Prompt]) -> list[list[tuple[float, int]]]:
+            model.set_adapter(family.name(batch[0].adapter))
+            return generate(batch)
+
+        if not model.config.is_encoder_decoder:
+            return Batcher(mixed, None).submit
+        batchers = [Batcher(on_one_adapter, None) for _ in range(adapters)]
+        return lambda prompt: batchers[prompt.adapter].submit(prompt)

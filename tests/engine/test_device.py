@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from loadtests.local_engine import PARAMETERS
 from loramux.adapters.load import load_adapter
 from loramux.engine import resources
 from loramux.engine.base import load_base
@@ -19,7 +20,6 @@ from loramux.engine.settings import EngineSettings
 from loramux.engine.stats import Observations
 from loramux.engine.steps import Steps
 from loramux.jobs import Job
-from tests.support.engines import PARAMETERS
 from tests.support.models import make_adapter
 
 aten = torch.ops.aten

@@ -39,7 +39,8 @@ def read_vocabulary(folder: Path, base: Vocabulary, embedding_rows: int) -> Voca
     tokenizer = _extended(base.tokenizer, added, embedding_rows) if added else base.tokenizer
     end_id = tokenizer.token_to_id(special_tokens["eos_token"]) if own_end else None
     template = SandboxedTemplate(source, special_tokens) if source else None
-    return Vocabulary(tokenizer, special_tokens, base.end_ids | ({end_id} - {None}), template, source)
+    end_ids = base.end_ids if end_id is None else base.end_ids | {end_id}
+    return Vocabulary(tokenizer, special_tokens, end_ids, template, source)
 
 
 def try_template(vocabulary: Vocabulary) -> None:

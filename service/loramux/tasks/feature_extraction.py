@@ -40,5 +40,5 @@ def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
             vector = vector / max(np.linalg.norm(vector), 1e-12)
         return vector.astype(np.float32).tolist()
 
-    rows = {("cls",): range(1), ("lasttoken",): range(len(ids) - 1, len(ids))}
+    rows: dict[tuple[str, ...], range] = {("cls",): range(1), ("lasttoken",): range(len(ids) - 1, len(ids))}
     return Plan([Pass(ids, None, rows.get(tuple(pooling.modes), range(len(ids))))], finish)

@@ -1,0 +1,123 @@
+"""An engine in this process, with a folder standing in for the blob store. It needs no Ray."""
+
+import contextlib
+import itertools
+import queue
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from loramux import parameters
+from loramux.engine.core import Engine
+from loramux.engine.settings import EngineSettings
+from loramux.jobs import Delta, Done, Event, Failed, Job
+
+
+def _rewriting(
+    truncation: bool = False,
+    prefix: str | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    **generation: Any,
+) -> parameters.RewritingParameters:
+    settings = parameters.GenerationParameters(**generation)
+    return parameters.RewritingParameters(settings, truncation, prefix, src_lang, tgt_lang)
+
+
+PARAMETERS: dict[str, Callable[..., Any]] = {
+    "fill-mask": parameters.FillMaskParameters,
+    "text-classification": parameters.ClassificationParameters,
+    "token-classification": parameters.TaggingParameters,
+    "text-generation": parameters.GenerationParameters,
+    "summarization": _rewriting,
+    "translation": _rewriting,
+    "question-answering": parameters.AnsweringParameters,
+    "zero-shot-classification": parameters.ZeroShotParameters,
+    "feature-extraction": parameters.EmbeddingParameters,
+    "next-sentence-prediction": parameters.ClassificationParameters,
+    "attention": parameters.AttentionParameters,
+}
+_numbers = itertools.count()
+
+
+class Call:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.deltas: list[Delta] = []
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def emit(self, events: list[Event]) -> None:
+        for event in events:
+            self.events.put(event)
+
+    def next_event(self) -> Event:
+        event = self.events.get(timeout=600)
+        if isinstance(event, Delta):
+            self.deltas.append(event)
+        return event
+
+    def done(self) -> Done:
+        while isinstance(event := self.next_event(), Delta):
+            pass
+        if isinstance(event, Failed):
+            raise event.error
+        return event
+
+    def result(self) -> Any:
+        return self.done().results[0]
+
+
+class LocalEngine:
+    def __init__(self, model: str | Path, **settings: Any) -> None:
+        self.model = model
+        self._folder = tempfile.TemporaryDirectory()
+        self.fetched: list[str] = []
+        self.engine = Engine(EngineSettings(model=str(model), **settings), self.fetch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.engine.close()
+        self._folder.cleanup()
+
+    @contextlib.contextmanager
+    def fetch(self, tenant: str, digest: str) -> Iterator[Path]:
+        self.fetched.append(digest)
+        yield self.stored(digest)
+
+    def stored(self, digest: str) -> Path:
+        return Path(self._folder.name) / digest
+
+    def upload(self, folder: Path, task: str | None = None, labels: Sequence[str] | None = None) -> str:
+        """Returns the digest, and leaves the trial load's report in `report`."""
+        digest = f"digest-{next(_numbers)}"
+        self.report = self.engine.admit(Path(folder), self.stored(digest), task, labels)
+        return digest
+
+    def start(
+        self,
+        task: str,
+        *inputs: Any,
+        digest: str | None = None,
+        tenant: str = "a",
+        weight: float = 1,
+        timeout: float | None = None,
+        stream: bool = False,
+        **options: Any,
+    ) -> Call:
+        settings = PARAMETERS[task](**options)
+        call = Call(
+            Job(
+                f"job-{next(_numbers)}", tenant, task, list(inputs), settings, digest, weight, timeout, stream
+            )
+        )
+        self.engine.submit(call.job, call.emit)
+        return call
+
+    def ask(self, task: str, item: Any, **options: Any) -> Any:
+        return self.start(task, item, **options).result()
