@@ -44,17 +44,23 @@ def test_other_methods_on_a_padded_trunk(engines, tmp_path, family):
         peft.IA3Config(target_modules=targets, feedforward_modules=[]),
     ]
     task = "text-classification" if family == "deberta-v2" else "text-generation"
+    if task == "text-generation":
+        configs += [
+            peft.PromptTuningConfig(num_virtual_tokens=4),
+            peft.PrefixTuningConfig(num_virtual_tokens=5),
+        ]
     adapters = [
         make_adapter(engine.model, tmp_path / str(n), task, n, config=c) for n, c in enumerate(configs)
     ]
     check_together(engine, [Case(engine, task, adapter) for adapter in adapters], TEXTS[:2])
 
 
-def test_prompt_tuning_on_a_padded_trunk_is_refused(engines, tmp_path):
-    engine = engines("t5")
+@pytest.mark.parametrize(("family", "reason"), [("mpnet", "not served on"), ("bart", "generation only")])
+def test_prompt_tuning_for_a_padded_classifier_is_refused(engines, tmp_path, family, reason):
+    engine = engines(family)
     config = peft.PromptTuningConfig(num_virtual_tokens=4)
-    with pytest.raises(InvalidAdapter, match="Prompt tuning is not served"):
-        engine.upload(make_adapter(engine.model, tmp_path, "translation", config=config))
+    with pytest.raises(InvalidAdapter, match=reason):
+        engine.upload(make_adapter(engine.model, tmp_path, config=config))
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])

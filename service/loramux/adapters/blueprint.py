@@ -61,6 +61,7 @@ class Blueprint:
     table_digests: dict[str, str]  # by layer, of the checkpoint's token table and vocabulary projection
     kv_shape: tuple[int, int, int] | None  # layers, key heads, head size; None if it takes no prefix
     takes_prompt: bool
+    encoder_decoder: bool
     window: int
     vocabulary: Vocabulary
     labels: tuple[str, ...]  # of its own classifier

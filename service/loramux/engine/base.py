@@ -74,6 +74,7 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend
     digests = dict.fromkeys(embeddings, digest) | {
         head.projection: head.table_digest for head in heads.values() if head.table_digest
     }
+    takes_prompt = packed or shape is Shape.ENCODER_DECODER
     blueprint = Blueprint(
         name=settings.model,
         prefix=f"{model.base_model_prefix}.",
@@ -82,8 +83,9 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend
         embeddings=embeddings,
         tied=len(set(digests.values())) == 1 and getattr(config, "tie_word_embeddings", False),
         table_digests=digests,
-        kv_shape=families.kv_shape_of(config) if packed and trunk.cache_keyword else None,
-        takes_prompt=packed,
+        kv_shape=families.kv_shape_of(config) if takes_prompt and trunk.cache_keyword else None,
+        takes_prompt=takes_prompt,
+        encoder_decoder=shape is Shape.ENCODER_DECODER,
         window=window,
         vocabulary=vocabulary,
         labels=tuple(str(config.id2label[index]) for index in range(config.num_labels)),

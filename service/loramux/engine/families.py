@@ -50,10 +50,18 @@ def window_of(config: Any, tokenizer_limit: int, padding_position: int | None) -
 
 
 def kv_shape_of(config: Any) -> tuple[int, int, int]:
-    """Layers, key heads and head size."""
-    heads = config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, size
+    """Layers, key heads and head size; of the decoder, if there is an encoder too."""
+
+    def first(*names: str) -> Any:
+        return next((value for name in names if (value := getattr(config, name, None))), None)
+
+    heads = first("decoder_attention_heads", "num_attention_heads")
+    layers = first("decoder_layers", "num_decoder_layers", "num_hidden_layers")
+    return (
+        layers,
+        first("num_key_value_heads") or heads,
+        first("head_dim", "d_kv") or config.hidden_size // heads,
+    )
 
 
 def pooled_row(config: Any, shape: Shape, ids: Sequence[int]) -> int | None:

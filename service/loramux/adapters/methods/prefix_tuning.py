@@ -15,3 +15,6 @@ def read(draft: Draft) -> None:
     tokens = prompt_tuning.virtual_tokens(draft)
     prefix = draft.take(NO_LAYER, "prompt_embeddings", tokens, layers * 2 * heads * size)
     draft.prefix = prefix.view(tokens, layers, 2, heads, size).permute(1, 2, 0, 3, 4)
+    if prompt_tuning.submodules(draft) == 2:
+        # PEFT repeats the list of layers, deals each decoder layer two of them, and uses the first.
+        draft.prefix = draft.prefix[[2 * layer % layers for layer in range(layers)]]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from transformers import DynamicCache
 
 from loramux.engine.layers.backend import Backend
@@ -15,6 +16,15 @@ from loramux.engine.layers.backend import Backend
 class Memory:
     mask: np.ndarray  # [rows, columns]: False on padding. It stays on the host, so reading it never waits.
     cache: Any = field(default_factory=DynamicCache)  # each layer's are [rows, heads, columns, size]
+
+    @classmethod
+    def starting_with(cls, prefix: Tensor | None, rows: int) -> "Memory":
+        """`prefix` is as `Adapter.prefix`."""
+        memory = cls(np.ones((rows, 0 if prefix is None else prefix.shape[2]), dtype=bool))
+        for index, layer in enumerate(() if prefix is None else prefix):
+            keys, values = layer.transpose(1, 2)[:, None].expand(-1, rows, -1, -1, -1)
+            memory.cache.update(keys, values, index)
+        return memory
 
     def select(self, rows: list[int], backend: Backend) -> None:
         """Keeps these rows, which may repeat, and the columns that they use."""

@@ -93,10 +93,13 @@ class PaddedRunner(Runner):
         return bool(members)
 
     def _batches(self, outcomes: list[Outcome]) -> Iterator[tuple[Adapter | None, list[Outcome]]]:
-        alike: dict[tuple[Adapter | None, bool], list[Outcome]] = defaultdict(list)
+        alike: dict[tuple[Adapter | None, bool, object], list[Outcome]] = defaultdict(list)
         for outcome in sorted(outcomes, key=lambda outcome: len(outcome.chunk.sequence.ids)):
-            alike[self._trunk.lane(_adapter(outcome)), bool(outcome.lines)].append(outcome)
-        for (lane, _), members in alike.items():
+            adapter, lines = _adapter(outcome), outcome.lines
+            # Padding between a tuned prefix and its row would change their distance.
+            prefixed = (adapter, len(lines[0].ids)) if adapter and adapter.prefix is not None else None
+            alike[self._trunk.lane(adapter), bool(lines), prefixed].append(outcome)
+        for (lane, *_), members in alike.items():
             batch: list[Outcome] = []
             tokens = 0
             for member in members:

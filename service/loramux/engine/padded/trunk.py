@@ -44,14 +44,30 @@ class PaddedTrunk(Trunk):
         return [row[: len(piece.ids)] for row, piece in zip(hidden, pieces, strict=True)]
 
     def begin(self, pieces: Sequence[Piece], sources: Sequence[Sequence[int]]) -> tuple[list[Memory], Tensor]:
-        """As `write`, for new rows. `sources` are what an encoder-decoder's encoder reads."""
-        memories = [Memory(np.zeros((len(pieces), 0), dtype=bool))]
-        encoded = None
-        if self.shape is Shape.ENCODER_DECODER:
-            ids, mask = self._padded(sources)
-            with self._adapted(self._runs(pieces)):
-                encoded = self.model.encoder(input_ids=ids, attention_mask=self.backend.integers(mask))[0]
-            memories.append(Memory(mask))
+        """As `write`, for new rows. `sources` are what an encoder-decoder's encoder reads.
+
+        Rows with a tuned prefix must all have the same one, and be of one length.
+        """
+        adapter = pieces[0].adapter
+        own = Memory.starting_with(adapter.prefix if adapter else None, len(pieces))
+        if self.shape is Shape.DECODER:
+            return [own], self.write(pieces, [own])
+        prompts = [piece.adapter.prompt if piece.adapter else None for piece in pieces]
+        ids, mask = self._padded(
+            [
+                [0] * (0 if p is None else len(p)) + list(source)
+                for p, source in zip(prompts, sources, strict=True)
+            ]
+        )
+        with self._adapted(self._runs(pieces)):
+            embeddings = self.model.encoder.embed_tokens(ids)
+            for row, prompt in zip(embeddings, prompts, strict=True):
+                if prompt is not None:
+                    row[: len(prompt)] = prompt
+            encoded = self.model.encoder(
+                inputs_embeds=embeddings, attention_mask=self.backend.integers(mask)
+            )[0]
+        memories = [own, Memory(mask)]
         return memories, self.write(pieces, memories, encoded)
 
     def write(self, pieces: Sequence[Piece], memories: list[Memory], encoded: Tensor | None = None) -> Tensor:
