@@ -1,7 +1,13 @@
 import pytest
 
 from loramux.datafiles.examples import TaggedSentence
-from loramux.datafiles.scores import classification_scores, rouge_l, tagging_scores
+from loramux.datafiles.scores import (
+    classification_scores,
+    rouge_l,
+    similarity_scores,
+    span_scores,
+    tagging_scores,
+)
 from loramux.datafiles.tags import Span
 
 
@@ -39,3 +45,14 @@ def test_bare_tags_are_scored_by_each_words_start():
 )
 def test_rouge_l(expected, predicted, score):
     assert rouge_l(expected, predicted) == pytest.approx(score)
+
+
+def test_a_question_with_no_answer_is_right_only_when_none_is_given():
+    assert span_scores([[""], [""], ["Paris"]], ["", "Paris", ""]) == pytest.approx(
+        {"f1": 1 / 3, "exact_match": 1 / 3}
+    )
+
+
+def test_tied_scores_share_a_rank():
+    # The ranks are (1, 2.5, 2.5, 4) and (1, 2, 3, 4).
+    assert similarity_scores([0, 1, 1, 9], [0.1, 0.2, 0.3, 0.4])["spearman"] == pytest.approx(0.9**0.5)

@@ -12,16 +12,12 @@ def cli(server, tenant):
 
 @pytest.fixture(scope="session")
 def base_of(base_paths, tmp_path_factory):
-    """A tiny base by family. `bert` and `llama` are the ones that the shared server has."""
+    """A tiny base by family. `bert`, `llama` and `t5` are the ones that the shared server has."""
     from tests.support.models import tiny_base
-    from tests.training.samples import tiny_t5
 
     @functools.cache
     def base(family):
-        if family in base_paths:
-            return base_paths[family]
-        folder = tmp_path_factory.mktemp(family)
-        return tiny_t5(folder) if family == "t5" else tiny_base(family, folder)
+        return base_paths.get(family) or tiny_base(family, tmp_path_factory.mktemp(family))
 
     return base
 

@@ -4,11 +4,7 @@ import json
 import random
 from pathlib import Path
 
-import torch
-import transformers
-
 from tests.cli.invoking import Cli
-from tests.support import tokenizers
 
 FILLER = ["the", "a", "of", "and", "was", "is", "this", "there"]
 KEYWORDS = {"milk": "NA", "card": "007", "paris": "10"}
@@ -56,15 +52,3 @@ def train_command(task, base, folder, *flags, data=None):
 
 def train(task, base, folder, *flags, data=None):
     return Cli().json(*train_command(task, base, folder, *flags, data=data))
-
-
-def tiny_t5(folder: Path) -> Path:
-    tokenizer = tokenizers.sentence_piece("$A </s>", "$A </s> $B </s>")
-    config = transformers.T5Config(
-        vocab_size=len(tokenizer), d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4, dropout_rate=0.0,
-        pad_token_id=0, eos_token_id=2, decoder_start_token_id=0,
-    )  # fmt: skip
-    torch.manual_seed(0)
-    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder

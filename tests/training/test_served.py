@@ -47,11 +47,12 @@ def test_token_classification(cli, base_paths, tmp_path):
         ("fill-mask", "bert", "accuracy"),
         ("text-generation", "llama", "exact_match"),
         ("chat", "llama", "exact_match"),
+        ("translation", "t5", "exact_match"),
     ],
 )
 def test_answers(cli, base_paths, tmp_path, task, base, measure):
     train_and_push(cli, base_paths, base, task, tmp_path, *QUICK)
-    flags = ("--task", "fill-mask") if task == "fill-mask" else ("-p", "max_new_tokens=8")
+    flags = ("--task", task) if task in ("fill-mask", "translation") else ("-p", "max_new_tokens=8")
     report = cli.json(
         "eval", "mine", "--against", base, "--data", sample_file(tmp_path, task, 10, seed=1), *flags
     )

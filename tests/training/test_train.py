@@ -2,7 +2,6 @@ import os
 import shutil
 import signal
 
-import peft
 import pytest
 import torch
 import transformers
@@ -64,15 +63,6 @@ def test_nf4_quantizes_the_blocks_twice_and_not_the_head(base_of):
     states = [layer.weight.quant_state for layer in block_layers(model).values()]
     assert len(states) == 6 and all(state.quant_type == "nf4" and state.nested for state in states)
     assert model.pre_classifier.weight.is_floating_point()
-
-
-def test_sequence_to_sequence_learns_its_answers(base_of, tmp_path):
-    trained = train("translation", base_of("t5"), tmp_path, "--epochs", 5, "--learning-rate", 0.01)
-    assert trained["scores"]["perplexity"] < trained["scores_before"]["perplexity"] / 10
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base_of("t5"))
-    model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(tmp_path / "adapter")
-    (ids,) = model.generate(**tokenizer("the milk of a", return_tensors="pt"), max_new_tokens=8)
-    assert tokenizer.decode(ids, skip_special_tokens=True) == "one two"
 
 
 @pytest.mark.parametrize("method", ["lora", "adalora"])
@@ -199,3 +189,17 @@ def test_every_word_of_a_long_sentence_gets_its_tag_once(base_of, family):
         for at in item["first_pieces"].values()
     ]
     assert len(items) > 2 and tags == sentence.tags
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "source"),
+    [
+        ("summarization", "hello", "summarize: hello"),
+        ("translation", "hello", "in German: hello"),
+        ("translation", "in French: hello", "in French: hello"),
+    ],
+)
+def test_a_source_gets_the_prefix_that_it_is_served_with(base_of, task, text, source):
+    objective = objective_for(task, base_of("t5"), [])
+    (item,) = objective.encode(Text(1, text, "one"))
+    assert objective.tokenizer.decode(item["input_ids"], skip_special_tokens=True) == source

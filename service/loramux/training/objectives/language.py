@@ -120,10 +120,19 @@ class Generation(Objective):
 
 
 class SequenceToSequence(Objective):
+    """A text that lacks one of the task's prefixes gets the first, such as "summarize: ", as it does when served."""
+
+    def configure(self, examples: Sequence[Text]) -> None:
+        by_task = getattr(self.config, "task_specific_params", None) or {}
+        self._prefixes = tuple(
+            own.get("prefix") or "" for name, own in by_task.items() if name.startswith(self.settings.task)
+        )
+
     def encode(self, example: Text) -> list[Item]:
-        # T5's "summarize: " is added when it is served, so it is added here too.
-        task_settings = (getattr(self.config, "task_specific_params", None) or {}).get(self.settings.task, {})
-        source = self._tokens(example.row, text=task_settings.get("prefix", "") + example.text)
+        has_prefix = not self._prefixes or example.text.startswith(self._prefixes)
+        source = self._tokens(
+            example.row, text=example.text if has_prefix else self._prefixes[0] + example.text
+        )
         target = self._tokens(example.row, text_target=example.answer)
         return [{"input_ids": source["input_ids"], "labels": target["input_ids"]}]
 
