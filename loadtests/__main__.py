@@ -86,9 +86,8 @@ def allow_many_connections() -> None:
 def main() -> int:
     options = parse_options()
     allow_many_connections()
-    signal.signal(
-        signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
-    )  # so that servers are stopped
+    # As Ctrl-C does, so that servers are stopped.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         results = uvloop.run(runner.run(options))
     except KeyboardInterrupt:

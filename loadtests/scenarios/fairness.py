@@ -12,9 +12,8 @@ from loadtests.stats import Run
 from loadtests.systems.loramux import Tenant
 from loadtests.workloads import Case
 
-SATURATING = Case(
-    adapters=1, in_flight=256
-)  # several steps' worth, so that this tenant always has work waiting
+# Several steps' worth, so that this tenant always has work waiting.
+SATURATING = Case(adapters=1, in_flight=256)
 FLOODS = {
     "classification": replace(SATURATING, in_flight=512),
     "generation": Case(task="generate", adapters=1, in_flight=128, new_tokens=16),  # twice what runs at once

@@ -91,9 +91,7 @@ class GenerationParameters:
     """Input: a text, a list of token ids or a `Chat`. Result: a list of `loramux.jobs.Generation`."""
 
     max_new_tokens: int | None = None  # refused if it does not fit; 0 only scores the prompt
-    default_new_tokens: int | None = (
-        256  # used when no limit is given, cut to what fits; None is all that fits
-    )
+    default_new_tokens: int | None = 256  # if no limit is given; cut to what fits, and None is all that fits
     max_length: int | None = None  # prompt and answer together
     truncate: int | None = None  # keep only the prompt's last tokens
     num_return_sequences: int = 1

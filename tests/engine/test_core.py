@@ -162,8 +162,9 @@ def test_bad_inputs_fail_alone(engines):
     ("raised", "expected"),
     [(torch.OutOfMemoryError(), errors.Overloaded), (ValueError(), errors.LoramuxError)],
 )
-def test_a_failed_step_fails_only_the_job_that_caused_it(engines, monkeypatch, raised, expected):
-    engine, run = engines("llama"), Runner.run
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_failed_step_fails_only_the_job_that_caused_it(engines, monkeypatch, family, raised, expected):
+    engine, run = engines(family), Runner.run
 
     def fail_late(self, chunks):
         outcomes = run(self, chunks)

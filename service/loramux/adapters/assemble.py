@@ -45,9 +45,8 @@ def _folded(draft: Draft, name: str) -> dict[str, Tensor]:
         raise InvalidAdapter(f"{name} was resized, but its bias was not saved.")
     if not edit.terms():
         return parameters
-    weight = (
-        parameters["weight"].T if layer.kind == "embedding" else parameters["weight"]
-    )  # [outputs, inputs]
+    # [outputs, inputs]
+    weight = parameters["weight"].T if layer.kind == "embedding" else parameters["weight"]
     if edit.in_scale is not None:
         weight = weight * edit.in_scale
     if edit.down is not None and edit.up is not None:

@@ -36,9 +36,8 @@ class Draft:
             aliases |= head.aliases
         self.places: dict[str, tuple[str, str]] = {}  # each tensor's layer and role
         self._unused: dict[tuple[str, str], tuple[str, Tensor]] = {}
-        for name in sorted(
-            tensors, key=lambda name: name not in aliases
-        ):  # A tensor's own name beats an alias.
+        # A tensor's own name beats an alias.
+        for name in sorted(tensors, key=lambda name: name not in aliases):
             layer, role = keys.split(aliases.get(name, name), self.layers, base.prefix) or (NO_LAYER, name)
             if (layer, role) in self._unused and self._unused[layer, role][0] not in aliases:
                 raise InvalidAdapter(

@@ -28,11 +28,8 @@ def _config(loaded: Loaded) -> dict[str, Any]:
         for name, value in draft.config.settings.items()
         if not (value is None and name in ("rank_pattern", "alpha_pattern"))
     }
-    for name in (
-        "target_modules",
-        "exclude_modules",
-        "feedforward_modules",
-    ):  # PEFT writes sets in any order.
+    # PEFT writes sets in any order.
+    for name in ("target_modules", "exclude_modules", "feedforward_modules"):
         if isinstance(config.get(name), list):
             config[name] = sorted(set(draft.config.names(name)))
     # PEFT fails on a module that is listed but was not saved.

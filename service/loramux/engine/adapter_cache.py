@@ -23,9 +23,8 @@ class _Entry:
     nbytes: int
     pins: int = 0
     forgotten: bool = False
-    latecomers: list[Callback] = field(
-        default_factory=list
-    )  # came while it was loading, or the cache draining
+    # Those who came while it was loading, or while the cache was draining.
+    latecomers: list[Callback] = field(default_factory=list)
 
 
 class AdapterCache:
@@ -41,13 +40,8 @@ class AdapterCache:
         on_load: Callable[[float], None],
     ) -> None:
         self.capacity_bytes, self.used_bytes = capacity_bytes, 0
-        self._load, self._spill, self._device, self._loaders, self._on_load = (
-            load,
-            spill,
-            device,
-            loaders,
-            on_load,
-        )
+        self._load, self._spill, self._device = load, spill, device
+        self._loaders, self._on_load = loaders, on_load
         self._entries: OrderedDict[Owner, _Entry] = OrderedDict()  # least recently used first
         self._loading: dict[Owner, list[Callback]] = {}
         self._changed = threading.Condition()

@@ -36,9 +36,8 @@ class Admission:
 
     def enter(self, job: Job, tokens: int) -> None:
         held = self._held.get(job.tenant, 0)
-        if (
-            held and self._total + tokens > self._max_tokens
-        ):  # A tenant's only request gets in, however large.
+        # A tenant's only request gets in, however large.
+        if held and self._total + tokens > self._max_tokens:
             share = self._max_tokens * job.weight / sum(self._weights.values())
             if held + tokens > share:
                 raise Overloaded(

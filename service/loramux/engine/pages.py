@@ -59,9 +59,8 @@ class PagePool:
             self._pages[name], self._names[page] = page, name
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(
-            pages
-        ):  # A sequence's end is reused before its start, which more requests share.
+        # A sequence's end is reused before its start, which more requests share.
+        for page in reversed(pages):
             self._users[page] -= 1
             if self._users[page] == 0:
                 if page in self._names:

@@ -45,10 +45,8 @@ class Spill:
                 return numbers.get(id(value))
 
         Outliner(outline := io.BytesIO()).dump(adapter)
-        with (
-            self._lock,
-            contextlib.suppress(OSError),
-        ):  # On a full disk, the adapter just comes from the store.
+        # On a full disk, the adapter just comes from the store.
+        with self._lock, contextlib.suppress(OSError):
             start = self._end if self._end + size <= self._capacity else 0
             self._end = start + size
             self._records = {

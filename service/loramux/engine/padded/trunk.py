@@ -138,9 +138,8 @@ class PaddedTrunk(Trunk):
 
     def _inputs(self, ids: Tensor) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": ids} | ({"use_cache": False} if self.cache_keyword else {})
-        if (
-            self.shape is Shape.ENCODER_DECODER
-        ):  # Its classifiers read the decoder, which is given the text too.
+        if self.shape is Shape.ENCODER_DECODER:
+            # Its classifiers read the decoder, which is given the text too.
             inputs["decoder_input_ids"] = F.pad(ids[:, :-1], (1, 0), value=self._shifted([0])[0])
         return inputs
 
