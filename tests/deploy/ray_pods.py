@@ -1,4 +1,4 @@
-"""A rendered RayService as processes on loopback, started and deployed to as KubeRay 1.7 would."""
+"""A rendered RayService as processes, started and deployed to as KubeRay 1.7 would."""
 
 import contextlib
 import os
@@ -10,7 +10,10 @@ from pathlib import Path
 import httpx
 
 from tests.cluster.nodes import Cluster, Node
+from tests.deploy.programs import run
 from tests.support.server import Endpoint, free_port, wait_for
+
+POD_ADDRESS = "10.9.0.1"  # on the loopback device of a network namespace with no way out
 
 
 class Pod(Node):
@@ -38,8 +41,7 @@ class Pod(Node):
             if isinstance(value, str)
         }
         own = {
-            "POD_IP": "127.0.0.1",
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{variables['PATH']}",
+            "POD_IP": POD_ADDRESS,
             "LORAMUX_HTTP_PORT": str(self.http_port),
             "LORAMUX_GRPC_PORT": str(self.grpc_port),
             "LORAMUX_METRICS_PORT": str(self.metrics_port),
@@ -73,8 +75,13 @@ class Pod(Node):
 class RayService(Cluster):
     def __init__(self, render, secrets):
         """`secrets` are the variables that the pods would read from Secrets."""
+        assert run("ip", "route") == "", "these pods listen on every interface, so they need a namespace"
         super().__init__(secrets | {"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
         self._variables["LORAMUX_DATA_DIR"] = str(self.folder / "data")
+        self._variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        del self._variables[
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+        ]  # It holds Ray to one node, and pods lack it.
         self._render = render
         self._dashboard_port = free_port()
         self.applications_url = f"http://127.0.0.1:{self._dashboard_port}/api/serve/applications/"
@@ -93,7 +100,7 @@ class RayService(Cluster):
             "dashboard-port": self._dashboard_port,
             "ray-client-server-port": free_port(),
         }
-        parameters = head if role == "head" else {"address": f"127.0.0.1:{self._port}"}
+        parameters = head if role == "head" else {"address": f"{POD_ADDRESS}:{self._port}"}
         pod = Pod(self._render, role, self._variables, self.folder / f"pod{len(self.nodes)}", parameters)
         self.nodes.append(pod)
         pod.wait_until_up()
@@ -101,6 +108,19 @@ class RayService(Cluster):
 
     def pods(self, role):
         return [pod for pod in self.nodes if pod.role == role and pod.process.poll() is None]
+
+    def try_autoscaler(self):
+        """Runs the command of the head's second container, and returns what it printed."""
+        options = self._render.ray_cluster["autoscalerOptions"]
+        script = options["args"][0].replace("$(POD_IP):6379", f"{POD_ADDRESS}:{self._port}")
+        script = script.replace("$(RAY_CLUSTER_NAME)", "loramux").replace(
+            "$(RAY_CLUSTER_NAMESPACE)", "inference"
+        )
+        variables = self._variables | {
+            each["name"]: each["value"] for each in options["env"] if "value" in each
+        }
+        result = subprocess.run(script.split(), env=variables, capture_output=True, text=True, timeout=120)
+        return result.stdout + result.stderr
 
     def submit(self):
         """Returns when KubeRay would turn its Service to this cluster."""

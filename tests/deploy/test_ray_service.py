@@ -1,123 +1,40 @@
-"""The chart's cluster mode on a real Ray cluster, with PostgreSQL and S3. The tests run in order."""
+"""Runs ray_service_checks.py where Ray can have a pod's settings, and traces whom it tries to reach. Needs root."""
 
-import threading
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+import ipaddress
+import os
+import re
+import socket
+import sys
 
-import grpc
 import pytest
 
-from loramux.v1 import inference_pb2
-from loramux.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.deploy.chart import Render
-from tests.deploy.ray_pods import RayService
-from tests.support.models import make_adapter
-from tests.support.reference import Reference
-from tests.support.server import wait_for
+from tests.deploy.programs import find, lacking, run
+from tests.deploy.ray_pods import POD_ADDRESS
 
-TEXT = "My card has not arrived."
+# `ray start` connects a UDP socket there to learn its own address, even when told it, and sends nothing.
+# The one setting that stops it also stops workers from joining.
+ROUTE_LOOKUP = "8.8.8.8"
 
-pytestmark = [pytest.mark.large, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.large, pytest.mark.timeout(1800)]
 
 
-@pytest.fixture(scope="module")
-def service(postgres, s3, base_paths):
-    settings = {
-        "bases": {"bert": {"model": str(base_paths["bert"]), "threads": 1}},
-        "quantization": "none",
-        "store": {"blobs": s3.new_prefix(), "s3_endpoint": s3.endpoint},
-    }
-    render = Render({"mode": "cluster", "settings": settings})
-    with RayService(render, s3.variables | {"LORAMUX_STORE__DATABASE": postgres.new_database()}) as running:
-        for role in ("head", "gateway", "gateway", "engine"):
-            running.add_pod(role)
-        assert not any(pod.passes_readiness_probe() for pod in running.pods("gateway"))
-        running.submit()
-        # With no wait: the Service must have endpoints from the moment that KubeRay turns it.
-        assert all(pod.passes_readiness_probe() for pod in running.pods("gateway") + running.pods("engine"))
-        yield running
-
-
-@pytest.fixture(scope="module")
-def adapter(base_paths, tmp_path_factory):
-    folder = make_adapter(base_paths["bert"], tmp_path_factory.mktemp("adapter"))
-    return folder, pytest.approx(
-        Reference(base_paths["bert"], "text-classification", folder).classify(TEXT), abs=1e-4
+def test_the_rendered_ray_service_serves_and_asks_no_metadata_address_or_name_server(tmp_path):
+    if os.geteuid() != 0:
+        lacking("root")
+    ip, trace, hosts = find("ip"), tmp_path / "trace", tmp_path / "hosts"
+    # A kubelet lists the pod's address too. With that, any question to a name server is about someone else.
+    hosts.write_text(f"127.0.0.1 localhost\n{POD_ADDRESS} {socket.gethostname()}\n")
+    network = (
+        f"{ip} link set lo up && {ip} address add {POD_ADDRESS}/32 dev lo"
+        f' && mount --bind {hosts} /etc/hosts && exec "$@"'
     )
+    strace = [find("strace"), "--follow-forks", "--seccomp-bpf", "--trace=connect", f"--output={trace}"]
+    checks = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/deploy/ray_service_checks.py"]
+    summary = run("unshare", "--net", "--mount", "sh", "-c", network, "sh", *strace, *checks).splitlines()[-1]
+    if "skipped" in summary:
+        lacking("helm, PostgreSQL and SeaweedFS")
 
-
-@pytest.fixture(scope="module")
-def tenant(service, adapter):
-    first, second = service.pods("gateway")
-    wait_for(lambda: first.is_ready() and second.is_ready())
-    tenant = first.new_tenant()
-    tenant.upload("intent", "bert", adapter[0])
-    wait_for(lambda: second.client(tenant.key).get("/v1/models/intent").is_success)
-    return tenant
-
-
-def classify(client):
-    response = client.post("/v1/models/intent/text-classification", json={"inputs": TEXT})
-    assert response.is_success, response.text
-    return [each["score"] for each in sorted(response.json()[0], key=lambda each: each["label"])]
-
-
-def test_every_gateway_answers_over_rest_and_grpc(service, tenant, adapter):
-    for pod in service.pods("gateway"):
-        assert classify(pod.client(tenant.key)) == adapter[1]
-        with grpc.insecure_channel(pod.grpc_target) as channel:
-            request = inference_pb2.ClassifyRequest(model="intent", texts=[TEXT])
-            [result] = (
-                InferenceServiceStub(channel).Classify(request, metadata=tenant.metadata, timeout=60).results
-            )
-        assert [each.score for each in sorted(result.labels, key=lambda each: each.label)] == adapter[1]
-
-
-def test_replicas_land_on_their_own_pods_and_log_there(service):
-    placed = [(len(pod.replicas("gateway")), len(pod.replicas("engine-bert"))) for pod in service.nodes]
-    assert placed == [(0, 0), (1, 0), (1, 0), (0, 1)]
-    assert '"event":"base_loaded"' in service.pods("engine")[0].output
-    wait_for(lambda: all('"event":"ready"' in pod.output for pod in service.pods("gateway")))
-
-
-def test_the_head_wants_its_token_and_has_the_file_that_keeps_it_from_cloud_metadata(service):
-    [head] = service.pods("head")
-    assert head.anonymous.get(service.applications_url).status_code == 401
-    assert (head.home / "ray_bootstrap_config.yaml").read_text() == "{}\n"
-
-
-def test_an_engine_pod_that_is_stopped_hands_over_with_no_failed_request(service, tenant, adapter):
-    [old] = service.pods("engine")
-    answered, stop = Counter(), threading.Event()
-
-    def load():
-        while not stop.wait(0.05):
-            assert classify(tenant.http) == adapter[1]
-            answered["after" if old.process.poll() is not None else "before"] += 1
-
-    with ThreadPoolExecutor(1) as threads:
-        loading = threads.submit(load)
-        try:
-            old.process.terminate()
-            new = service.add_pod("engine")  # as the autoscaler would, for the replica that now waits
-            wait_for(lambda: answered["after"] > 10 or loading.done(), 240, "the old pod to end")
-        finally:
-            stop.set()
-        loading.result()
-    assert answered["before"] > 10
-    assert len(new.replicas("engine-bert")) == 1
-
-
-def test_a_gateway_pod_that_is_stopped_finishes_the_request_it_has(service, tenant):
-    old = service.pods("gateway")[1]
-
-    def slow_body():
-        yield b'{"inputs": '
-        old.process.terminate()
-        wait_for(lambda: '"event":"draining"' in old.output, 25, "the drain")
-        wait_for(lambda: not old.passes_readiness_probe())
-        yield b'"Hello"}'
-
-    response = old.client(tenant.key).post("/v1/models/intent/text-classification", content=slow_body())
-    assert response.status_code == 200
-    old.process.wait(60)
+    found = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', trace.read_text())
+    addresses = {ipaddress.ip_address(each) for each in found}
+    beyond = {str(each) for each in addresses if not (each.is_loopback or each.is_unspecified)}
+    assert beyond - {ROUTE_LOOKUP} == {POD_ADDRESS}

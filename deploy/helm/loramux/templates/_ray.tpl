@@ -1,7 +1,7 @@
 {{/* Ray's pods. These take the same arguments as the templates in _pod.tpl. */}}
 
 {{- define "loramux.rayStartParams" -}}
-{{- /* Not told its address, Ray asks for a route to a public DNS server. */ -}}
+{{- /* Not told its address, Ray takes the one on the route to a public DNS server. */ -}}
 node-ip-address: $POD_IP
 disable-usage-stats: "true"
 {{- /* Only large envelopes pass through it. Ray would take 30% of the pod's memory. */}}
