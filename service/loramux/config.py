@@ -238,7 +238,8 @@ def _merge(weaker: Any, stronger: Any) -> Any:
 def _describe(error: ValidationError) -> str:
     # For a union pydantic reports each member; the deepest report is the one that fits what was written.
     problem = max(
-        error.errors(), key=lambda problem: (problem["type"] == "extra_forbidden", len(problem["loc"]))
+        error.errors(),
+        key=lambda each: (each["type"] == "extra_forbidden", len(each["loc"]), each["type"] == "value_error"),
     )
     setting = ".".join(
         str(part) for part in problem["loc"] if "[" not in str(part) and part != "constrained-int"

@@ -41,13 +41,13 @@ def gpu_shares(config: Config, cluster_gpus: float) -> dict[str, float]:
     named = {name: share for name, share in shares.items() if share is not None}
     others = {name: base for name, base in config.bases.items() if name not in named}
     if not cluster_gpus:  # A cluster that grows from nothing has none yet.
-        return named | {name: float(base.device == "cuda") for name, base in others.items()}
+        return {name: named.get(name, float(base.device == "cuda")) for name, base in config.bases.items()}
     free = cluster_gpus - sum(share * _least(config.bases[name]) for name, share in named.items())
     replicas = sum(_least(base) for base in others.values())
     # A replica cannot span GPUs, so shares are whole parts of one. Ray counts in ten-thousandths.
     sharers = max(replicas, 1)
     even = 1 / math.ceil(sharers / math.floor(free)) if free >= 1 else max(free, 0) / sharers
-    return named | dict.fromkeys(others, math.floor(even * 1000) / 1000)
+    return {name: named.get(name, math.floor(even * 1000) / 1000) for name in config.bases}
 
 
 def _least(base: BaseConfig) -> int:
