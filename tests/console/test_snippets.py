@@ -1,4 +1,4 @@
-"""Copies each task's request in each language, and runs what was copied."""
+"""Runs the code that the page offers for each task."""
 
 import ast
 import json
@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
@@ -14,31 +14,30 @@ from tests.cluster.services import find
 from tests.console.driving import AWKWARD, expect
 
 TEXT = f"{AWKWARD} [MASK] \t'\\'' \\"
-
-
-class Output(NamedTuple):
-    text: str
-    errors: str
+RUNNERS = {"curl": "sh", "grpcurl": "sh", "Python": sys.executable}
+# Python is slow to start, and its snippets for answers that are not streamed differ only in the body.
+SHELLS = ("curl", "grpcurl")
+_CHOOSE_AND_READ = "tab => { tab.click(); return document.querySelector('pre').textContent; }"
 
 
 @pytest.fixture
-def copy_and_run(stocked):
-    """Gives what curl, Python and grpcurl print."""
+def run_snippets(stocked):
+    """Gives what the snippets in these languages print."""
     find("curl", "httpx")
     find("grpcurl", "grpc")
     environment = os.environ | {"LORAMUX_KEY": stocked.key, "no_proxy": "*", "PYTHONUTF8": "1"}
 
-    def run(console) -> list[Output]:
+    def run(console, languages=tuple(RUNNERS)) -> list[str]:
         started = []
-        for language, runner in {"curl": "sh", "Python": sys.executable, "grpcurl": "sh"}.items():
-            console.button(language).press("Enter")
-            console.button("Copy").press("Enter")
-            expect(console.page.locator(".code").get_by_role("status")).to_have_text("Copied")
-            code = console.page.evaluate("navigator.clipboard.readText()")
+        for language in languages:
+            code = console.button(language).evaluate(_CHOOSE_AND_READ)
             assert stocked.key not in code
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            started.append(subprocess.Popen([runner, "-c", code], env=environment, **pipes))
-        return [Output(*(stream.decode() for stream in process.communicate())) for process in started]
+            started.append(
+                subprocess.Popen([RUNNERS[language], "-c", code], env=environment, stdout=subprocess.PIPE)
+            )
+        outputs = [process.communicate()[0].decode() for process in started]
+        assert [process.returncode for process in started] == [0] * len(started)
+        return outputs
 
     return run
 
@@ -56,54 +55,60 @@ def type_everywhere(console) -> None:
         area.fill(f"{TEXT} {number}")
 
 
-def test_snippets_give_the_answer_that_the_page_got(visit, stocked, copy_and_run):
+def test_snippets_give_the_answer_that_the_page_got(visit, stocked, run_snippets):
     console = visit("", stocked.key)
-    for title in (
-        *("Fill a mask", "Classify text", "Tag entities", "Answer a question"),
-        *("Zero-shot labels", "Embed", "Next sentence"),
-    ):
+    for title, languages in {
+        "Fill a mask": SHELLS,
+        "Classify text": RUNNERS,
+        "Tag entities": SHELLS,
+        "Answer a question": SHELLS,
+        "Zero-shot labels": RUNNERS,
+        "Embed": SHELLS,
+        "Next sentence": SHELLS,
+    }.items():
         console.follow(title)
         type_everywhere(console)
         with console.page.expect_response("**/v1/models/*/*") as response:
             console.button("Run").press("Enter")
         expected = fractions(response.value.json())
         assert expected, title
-        curl, python, grpcurl = outputs = copy_and_run(console)
-        assert all(output.text for output in outputs), outputs
-        for found in (json.loads(curl.text), ast.literal_eval(python.text), json.loads(grpcurl.text)):
+        curl, grpcurl, *python = run_snippets(console, languages)
+        for found in (json.loads(curl), json.loads(grpcurl), *map(ast.literal_eval, python)):
             assert fractions(found) == pytest.approx(expected, abs=1e-5), title
 
+    console.button("Copy").click()
+    expect(console.page.locator(".code").get_by_role("status")).to_have_text("Copied")
+    assert (
+        console.page.evaluate("navigator.clipboard.readText()") == console.page.locator("pre").text_content()
+    )
 
-def test_streaming_snippets_write_what_the_page_wrote(visit, stocked, copy_and_run):
+
+def test_snippets_write_what_the_page_wrote(visit, stocked, run_snippets):
     console = visit("", stocked.key)
-    for title in ("Generate text", "Chat"):
-        console.follow(title)
-        type_everywhere(console)
-        for label, value in {"New tokens": "8", "Temperature": "0.7", "Seed": "5"}.items():
-            console.field(label).fill(value)
-        written = console.run().locator(".written").text_content()
-        assert written
-        curl, python, grpcurl = copy_and_run(console)
 
-        events = map(json.loads, re.findall(r"^data: ({.*)$", curl.text, re.MULTILINE))
-        pieces = [e["token"]["text"] if "token" in e else e["choices"][0]["delta"]["content"] for e in events]
-        messages = json.loads("[" + grpcurl.text.replace("\n}\n{", "},{") + "]")
-        gained = [result.get("text", "") for message in messages for result in message.get("results", [])]
-        assert ["".join(pieces), python.text, "".join(gained)] == [written] * 3, (title, grpcurl.errors)
-
-
-def test_rewriting_snippets_write_what_the_page_wrote(visit, stocked, copy_and_run):
-    console = visit("", stocked.key)
-    for title, key, options in (
-        ("Summarize", "summary_text", {"New tokens": "5"}),
-        ("Translate", "translation_text", {"From": "en", "To": "fr"}),
-    ):
+    def write(title, options, part):
         console.follow(title)
         type_everywhere(console)
         for label, value in options.items():
             console.field(label).fill(value)
-        written = console.run().locator(".passage").text_content()
-        assert written
-        curl, python, grpcurl = copy_and_run(console)
-        assert json.loads(curl.text) == ast.literal_eval(python.text) == [{key: written}]
-        assert json.loads(grpcurl.text)["results"][0]["text"] == written
+        written = console.run().locator(part).text_content()
+        assert written, title
+        return written
+
+    for title in ("Generate text", "Chat"):
+        written = write(title, {"New tokens": "8", "Temperature": "0.7", "Seed": "5"}, ".written")
+        curl, grpcurl, python = run_snippets(console)
+        events = map(json.loads, re.findall(r"^data: ({.*)$", curl, re.MULTILINE))
+        pieces = [e["token"]["text"] if "token" in e else e["choices"][0]["delta"]["content"] for e in events]
+        messages = json.loads("[" + grpcurl.replace("\n}\n{", "},{") + "]")
+        gained = [result.get("text", "") for message in messages for result in message.get("results", [])]
+        assert ["".join(pieces), "".join(gained), python] == [written] * 3, title
+
+    for title, key, options in (
+        ("Summarize", "summary_text", {"New tokens": "5"}),
+        ("Translate", "translation_text", {"From": "en", "To": "fr"}),
+    ):
+        written = write(title, options, ".passage")
+        curl, grpcurl = run_snippets(console, SHELLS)
+        assert json.loads(curl) == [{key: written}]
+        assert json.loads(grpcurl)["results"][0]["text"] == written

@@ -18,11 +18,13 @@ export function sentence() {
   let weights;
   let chosen;
 
-  function show(answer, text) {
-    const found = wordsOf(piecesOf(answer.tokens, text));
+  function show(answer, source) {
+    const found = wordsOf(piecesOf(answer.tokens, source));
     if (JSON.stringify(found) !== JSON.stringify(words)) {
       words = found;
-      buttons = words.map((word, index) => button(word.text, () => choose(index), { class: word.special && "special" }));
+      buttons = words.map(({ text, special }, index) =>
+        button(text, () => choose(index), { class: special && "special" }),
+      );
       fill(row, buttons);
       chosen = words.findIndex((word) => word.text === FIRST_CHOICE);
       if (chosen < 0) chosen = Math.max(0, words.findLastIndex((word) => !word.special));

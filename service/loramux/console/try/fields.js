@@ -18,7 +18,8 @@ const KINDS = {
     read: ({ value }) => value.trim() || undefined,
   },
   number: {
-    control: ({ min, step, placeholder, required }) => el("input", { type: "number", min, step, placeholder, required }),
+    control: ({ min, step, placeholder, required }) =>
+      el("input", { type: "number", min, step, placeholder, required }),
     read: ({ value }) => (value === "" ? undefined : Number(value)),
   },
   choice: { control: ({ choices }) => el("select", {}, options(choices)), read: ({ value }) => value },

@@ -52,7 +52,12 @@ export const TASKS = [
     summary: "Labels spans of a text, such as names or parts of speech.",
     inputs: [text("Ada Lovelace met Charles Babbage in London, long before IBM opened an office in Paris.")],
     options: [
-      { name: "strategy", label: "Aggregation", type: "choice", choices: ["first", "simple", "average", "max", "none"] },
+      {
+        name: "strategy",
+        label: "Aggregation",
+        type: "choice",
+        choices: ["first", "simple", "average", "max", "none"],
+      },
     ],
     rest: ({ text, strategy }) => ({ inputs: text, parameters: { aggregation_strategy: strategy } }),
     rpc: "TagTokens",
