@@ -46,6 +46,7 @@ RUN groupadd --gid 10001 loramux \
     && echo '{}' > /home/loramux/ray_bootstrap_config.yaml \
     && install -d -o loramux -g loramux /var/lib/loramux /var/cache/loramux
 COPY --from=build /opt/loramux /opt/loramux
+# With usage reports off, a Ray head still reports that they are, unless it has no URL to send to.
 ENV PATH=/opt/loramux/bin:$PATH \
     HOME=/home/loramux \
     PYTHONUNBUFFERED=1 \
@@ -55,6 +56,7 @@ ENV PATH=/opt/loramux/bin:$PATH \
     HF_HUB_DISABLE_TELEMETRY=1 \
     AWS_EC2_METADATA_DISABLED=true \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=off \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # A Ray node started from this image refuses to run without a token. This names the mode, and is no secret.
 # trivy:ignore:DS-0031

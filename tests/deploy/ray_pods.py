@@ -82,6 +82,7 @@ class RayService(Cluster):
         del self._variables[
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
         ]  # It holds Ray to one node, and pods lack it.
+        del self._variables["RAY_USAGE_STATS_REPORT_URL"]  # The chart must set it.
         self._render = render
         self._dashboard_port = free_port()
         self.applications_url = f"http://127.0.0.1:{self._dashboard_port}/api/serve/applications/"

@@ -35,6 +35,8 @@ def environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
+        # A head from `ray start` would still report that reports are off. This is no URL, so it cannot.
+        "RAY_USAGE_STATS_REPORT_URL": "off",
         # Otherwise Ray learns its address by asking for a route to a public DNS server, and listens there.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Serve's replicas open a port on every interface, and only this guards it.

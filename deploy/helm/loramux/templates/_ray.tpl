@@ -51,6 +51,8 @@ spec:
     - {{- include "loramux.container" . | nindent 6 }}
         - {{- include "loramux.podAddress" . | nindent 10 }}
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+        {{- /* The head would still report that reports are off. This is no URL, so it cannot. */}}
+        - {name: RAY_USAGE_STATS_REPORT_URL, value: "off"}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ $stopSeconds | quote }}}
         - {name: LORAMUX_LOG_PIPE, value: /tmp/loramux.log}
       # KubeRay runs this before `ray start`. Without the file, Ray's head asks cloud metadata addresses
