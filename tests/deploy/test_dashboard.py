@@ -144,14 +144,14 @@ def test_the_canary_is_shown_beside_the_version_it_replaces(prometheus, traffic)
         assert {labels["version"] for labels, value in series if value > 0} == {"1", "2"}
 
 
-def test_the_dashboards_menus_offer_what_was_used(prometheus, traffic):
+def test_the_dashboards_menus_offer_what_was_used(server, prometheus, traffic):
     offered = {}
     for variable in DASHBOARD["templating"]["list"]:
         if variable["type"] == "query":
             selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
             offered[label] = {labels.get(label) for labels, _ in prometheus.query(traffic.expand(selector))}
     assert traffic.tenant.name in offered.pop("tenant")
-    assert offered == {"namespace": {None}, "base": {"bert", "llama"}, "adapter": {"intent"}}
+    assert offered == {"namespace": {None}, "base": set(server.config["bases"]), "adapter": {"intent"}}
 
 
 def test_alerts_name_metrics_that_exist(prometheus, traffic):
