@@ -9,7 +9,7 @@ serve: install
 	exec $(BIN)/loramux serve $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 test-large: install-dev
 	$(BIN)/python -m pytest -m large --timeout 1800 $(ARGS)

@@ -17,6 +17,16 @@ T5_TASKS = {
     "translation_en_to_de": {"prefix": "in German: ", "max_length": 9},
     "translation_en_to_fr": {"prefix": "in French: ", "max_length": 9},
 }
+_START_SERVERS = {"serving", "cluster", "console", "test_readme.py"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """`make test` runs two processes. One takes every test that needs Ray, so that the shared server starts once."""
+    for item in items:
+        folder = item.path.relative_to(Path(__file__).parent).parts[0]
+        needs_ray = folder in _START_SERVERS or "server" in getattr(item, "fixturenames", ())
+        item.add_marker(pytest.mark.xdist_group("ray" if needs_ray else "plain"))
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +43,8 @@ def server(base_paths: dict[str, Path], tmp_path_factory: pytest.TempPathFactory
     """Keys are on, and nothing is quantized, so answers can be held against PEFT's."""
     from tests.support.server import Server
 
-    config = {"bases": {name: {"model": path} for name, path in base_paths.items()}, "quantization": "none"}
+    bases = {name: {"model": path, "threads": 1} for name, path in base_paths.items()}
+    config = {"bases": bases, "quantization": "none"}
     with Server(tmp_path_factory.mktemp("server"), config) as running:
         yield running
 

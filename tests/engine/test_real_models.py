@@ -9,7 +9,7 @@ from tests.support.engines import LocalEngine
 
 @pytest.fixture(scope="module")
 def bert():
-    with LocalEngine("google-bert/bert-base-uncased", quantization="auto", threads=None) as engine:
+    with LocalEngine("google-bert/bert-base-uncased", quantization="auto") as engine:
         yield engine
 
 
@@ -36,7 +36,7 @@ def test_the_example_adapters(bert):
 
 
 def test_gpt2_gives_five_continuations():
-    with LocalEngine("openai-community/gpt2", quantization="auto", threads=None) as engine:
+    with LocalEngine("openai-community/gpt2", quantization="auto") as engine:
         options = {"max_length": 50, "num_return_sequences": 5, "temperature": 1.0, "seed": 0}
         results = engine.ask("text-generation", "Help! I'm a language model", **options)
     assert len({result.text for result in results}) == 5
@@ -56,5 +56,5 @@ def test_gpt2_gives_five_continuations():
     ],
 )
 def test_fine_tuned_bases(model, task, field, expected):
-    with LocalEngine(model, quantization="auto", threads=None) as engine:
+    with LocalEngine(model, quantization="auto") as engine:
         assert [item[field] for item in engine.ask(task, "Wolfgang loves living in Berlin")] == expected
