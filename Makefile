@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard service/loramux/engine/kernels/*.[ch])
 
 .PHONY: serve test test-large test-cuda lint benchmark install install-dev
@@ -35,12 +35,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # torch goes first, so that a build of it that pip is set to prefer, such as a CPU one, is the one kept.
-.venv/.installed: $(SOURCES) | $(BIN)/python
+.venv/.installed .venv/.installed-dev: $(SOURCES) | $(BIN)/python
 	@echo "Installing loramux into .venv. The first time takes a few minutes."
 	$(INSTALL) $(shell grep '^torch==' constraints.txt)
-	$(INSTALL) -e .
-	@touch $@
-
-.venv/.installed-dev: .venv/.installed
-	$(INSTALL) -e '.[dev]'
-	@touch $@
+	$(INSTALL) -e '.$(if $(findstring dev,$@),[dev])'
+	@touch .venv/.installed $@

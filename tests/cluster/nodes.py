@@ -5,12 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 
 from loramux.serving import private_ray
 from tests.support.server import ADMIN_KEY, ROOT, Endpoint, free_port, kill_all, replicas_among, wait_for
+
+# The setting that keeps Ray on loopback also makes its command refuse to join a head. This hides the setting from
+# that one check, so the rest of Ray still never asks for a route to a public address.
+RAY_ON_LOOPBACK = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
 
 
 class Node(Endpoint):
@@ -24,7 +32,7 @@ class Node(Endpoint):
             "LORAMUX_METRICS_PORT": str(self.metrics_port),
         }
         command = [
-            *(Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"),
+            *(sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block", "--disable-usage-stats"),
             *("--node-ip-address=127.0.0.1", "--num-cpus=1", f"--object-store-memory={128 << 20}"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", *flags),
         ]

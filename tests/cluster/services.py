@@ -133,12 +133,21 @@ class S3(Service):
         ports = ["master.port", "volume.port", "filer.port"]
         self._flags = {
             **{name: free_port() for name in [*ports, *(f"{name}.grpc" for name in [*ports, "s3.port"])]},
-            "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", "dir": self.folder,
-            "s3": "true", "s3.port": self.port, "s3.config": self.folder / "s3.json",
-            "s3.iam": "false", "s3.port.iceberg": 0,
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "dir": self.folder,
+            "s3": "true",
+            "s3.port": self.port,
+            "s3.config": self.folder / "s3.json",
+            "s3.iam": "false",
+            "s3.port.iceberg": 0,
             **{f"{part}.localSocket": self.folder / f"{part}.sock" for part in ("filer", "s3")},
-            "master.volumeSizeLimitMB": 64, "volume.max": 64, "volume.minFreeSpace": "0",
-            "master.raftHashicorp": "true", "master.electionTimeout": "1s",
+            "master.volumeSizeLimitMB": 64,
+            "volume.max": 64,
+            "volume.minFreeSpace": "0",
+            "master.raftHashicorp": "true",
+            "master.electionTimeout": "1s",
         }
 
     def start(self):

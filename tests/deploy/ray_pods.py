@@ -79,9 +79,7 @@ class RayService(Cluster):
         super().__init__(secrets | {"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
         self._variables["LORAMUX_DATA_DIR"] = str(self.folder / "data")
         self._variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        del self._variables[
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-        ]  # It holds Ray to one node, and pods lack it.
+        del self._variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It holds Ray to one node; pods lack it.
         del self._variables["RAY_USAGE_STATS_REPORT_URL"]  # The chart must set it.
         self._render = render
         self._dashboard_port = free_port()
