@@ -182,7 +182,7 @@ class Config(_Section):
         )
 
 
-class _Variables(BaseSettings, Config):  # type: ignore[misc]
+class _Variables(BaseSettings, Config):
     model_config = SettingsConfigDict(env_prefix="LORAMUX_", env_nested_delimiter="__")
 
 

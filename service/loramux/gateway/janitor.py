@@ -74,7 +74,7 @@ class Janitor:
             )
             self._work_waiting |= more
             if garbage:
-                await asyncio.to_thread(lambda: [self._vault.erase(blob) for blob in garbage])
+                await asyncio.to_thread(self._erase, garbage)
                 await self._directory.read(lambda catalog: collection.forget(catalog.database, garbage))
                 log.info("blobs_erased", extra={"count": len(garbage)})
         except Unavailable:
@@ -87,6 +87,10 @@ class Janitor:
                 await self._directory.read(
                     lambda catalog: collection.release_lease(catalog.database, self._gateway_id)
                 )
+
+    def _erase(self, garbage: list[collection.Garbage]) -> None:
+        for blob in garbage:
+            self._vault.erase(blob)
 
     def _note(self, tenant: Tenant, version: Version | None) -> None:
         self._removed.append((self._directory.revision, tenant.id, version.digest if version else None))
