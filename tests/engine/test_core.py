@@ -128,7 +128,7 @@ def test_a_stream_survives_its_adapter_being_deleted_and_crowded(bases, adapters
 
 
 def test_a_repeated_prompt_is_run_once_for_each_tenant(engines):
-    engine, prompt = engines("llama"), list(range(10, 210))
+    engine, prompt = engines("llama", max_batch_tokens=512), list(range(10, 210))
     texts, computed = set(), []
     for tenant in ("first", "first", "second"):
         engine.engine.take_stats()

@@ -34,7 +34,9 @@ class Steps:
         self._base, self._observe = base, observations.add
         self.window = base.blueprint.window
         trunk = base.trunk
-        step_tokens = settings.max_batch_tokens or (512 if base.backend.device.type == "cpu" else 8192)
+        # On a CPU, larger steps are hardly more efficient, and a newcomer waits for two of them.
+        on_cpu = 256 if trunk.shape is Shape.ENCODER else 192
+        step_tokens = settings.max_batch_tokens or (on_cpu if base.backend.device.type == "cpu" else 8192)
         self._pool = None if trunk.shape is Shape.ENCODER else _make_pool(base, settings)
         self.scheduler = Scheduler(step_tokens)
         store = None

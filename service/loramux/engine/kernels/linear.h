@@ -87,7 +87,7 @@ INLINE void multiply_tile(const Weight *w, int64_t panel, const int rows, const 
 /* x is [rows, inputs] and y is [rows, outputs]. Returns 1 when out of memory. */
 int linear(const Weight *w, const float *x, float *y, int64_t rows) {
     int64_t depth = (w->inputs + 3) / 4 * 4, panels = (w->outputs + PANEL - 1) / PANEL;
-    int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     RowScale *row_scales = malloc(rows * (sizeof(RowScale) + depth) + 1);
     if (!row_scales) return 1;
     uint8_t *bytes = (uint8_t *)(row_scales + rows);
@@ -97,10 +97,11 @@ int linear(const Weight *w, const float *x, float *y, int64_t rows) {
 #pragma omp for schedule(static)
         for (int64_t r = 0; r < rows; r++) row_scales[r] = quantize_row(w, x + r * w->inputs, bytes + r * depth);
 
-        /* Guided, because the gateway may take a core at any moment. */
-#pragma omp for schedule(guided) nowait
+        /* Blocks are of one size and shares are small, because the gateway may take a core at any moment. */
+#pragma omp for schedule(dynamic, 1 + blocks * panels / (12 * omp_get_num_threads())) nowait
         for (int64_t task = 0; task < blocks * panels; task++) {
-            int64_t start = task / panels * BLOCK_ROWS, stop = MIN(rows, start + BLOCK_ROWS);
+            int64_t block = task / panels, start = block * tiles / blocks * TILE_ROWS;
+            int64_t stop = MIN(rows, (block + 1) * tiles / blocks * TILE_ROWS);
             for (int64_t r = start; r < stop; r += TILE_ROWS) {
 #define TILE(count) \
     multiply_tile(w, task % panels, count, x + r * w->inputs, bytes + r * depth, row_scales + r, y + r * w->outputs)

@@ -1,5 +1,6 @@
 /* Vector types and helpers, for the LANES that the including file sets. */
 #include <math.h>
+#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
