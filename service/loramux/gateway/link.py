@@ -11,6 +11,9 @@ from loramux.gateway.wire import SILENCE_SECONDS, Envelope, Greeting, PeerLost, 
 from loramux.jobs import Delta, Done, Job
 
 _ENVELOPE_BYTES = 16 << 20
+# A call costs as much as several requests, and takes that time from the engine's cores. With this many jobs out, the
+# replica has work for a while, so new ones wait briefly for company.
+_BACKLOG_JOBS, _LINGER_SECONDS = 96, 0.03
 
 
 class Ticket:
@@ -124,6 +127,8 @@ class Link:
     async def _send(self) -> None:
         while True:
             await self._due.wait()
+            if len(self.tickets) - len(self._unsent) >= _BACKLOG_JOBS:
+                await asyncio.sleep(_LINGER_SECONDS)
             envelope = self._seal()
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
