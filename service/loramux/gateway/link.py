@@ -11,9 +11,10 @@ from loramux.gateway.wire import SILENCE_SECONDS, Envelope, Greeting, PeerLost, 
 from loramux.jobs import Delta, Done, Job
 
 _ENVELOPE_BYTES = 16 << 20
-# A call costs as much as several requests, and takes that time from the engine's cores. With this many jobs out, the
-# replica has work for a while, so new ones wait briefly for company.
-_BACKLOG_JOBS, _LINGER_SECONDS = 96, 0.03
+# A call costs as much as several requests, and takes that time from the engine's cores. So under load, jobs wait
+# briefly for company. A lone caller's never do.
+_BUSY_SECONDS = 0.005  # after an envelope that had several
+_BACKLOG_JOBS, _BACKLOG_SECONDS = 96, 0.03  # with this many out, the replica has work for a while
 
 
 class Ticket:
@@ -128,7 +129,7 @@ class Link:
         while True:
             await self._due.wait()
             if len(self.tickets) - len(self._unsent) >= _BACKLOG_JOBS:
-                await asyncio.sleep(_LINGER_SECONDS)
+                await asyncio.sleep(_BACKLOG_SECONDS)
             envelope = self._seal()
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
@@ -138,6 +139,8 @@ class Link:
             self._on_status(self, status, envelope.ping)
             if status is None:
                 return
+            if len(envelope.jobs) > 1:
+                await asyncio.sleep(_BUSY_SECONDS)
 
     def _seal(self) -> Envelope:
         envelope, self._next = self._next, Envelope()
