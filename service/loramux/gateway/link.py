@@ -14,7 +14,6 @@ _ENVELOPE_BYTES = 16 << 20
 # A call costs as much as several requests, and takes that time from the engine's cores. So under load, jobs wait
 # briefly for company. A lone caller's never do.
 _BUSY_SECONDS = 0.005  # after an envelope that had several
-_BACKLOG_JOBS, _BACKLOG_SECONDS = 96, 0.03  # with this many out, the replica has work for a while
 
 
 class Ticket:
@@ -128,8 +127,6 @@ class Link:
     async def _send(self) -> None:
         while True:
             await self._due.wait()
-            if len(self.tickets) - len(self._unsent) >= _BACKLOG_JOBS:
-                await asyncio.sleep(_BACKLOG_SECONDS)
             envelope = self._seal()
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
