@@ -53,6 +53,24 @@ def test_int8_is_close_despite_outliers_and_keeps_rows_apart(kind):
         assert poisoned[1:].equal(y[1:])
 
 
+@pytest.mark.parametrize("build", list(kernels.available()))
+def test_the_int8_kernel_is_exact_on_whole_numbers_however_large(build):
+    limit = kernels.available()[build].weight_limit
+    for seed in SEEDS:
+        torch.manual_seed(seed)
+        draw = random.Random(seed)
+        inputs, outputs = draw.randint(200, 500), draw.randint(20, 100)
+        # From weights of which four steps add up in 16 bits, to those of which no two do. Some rows have one sign.
+        weight = (torch.randn(outputs, inputs) * draw.choice([4, 14, 22, 500])).round().clamp(-limit, limit)
+        weight[::5], weight[1::5] = weight[::5].abs(), -weight[1::5].abs()
+        weight[:, 0] = limit  # With these and the 0 and 255 below, every scale is 1.
+        x = torch.cat([torch.full((1, inputs), 255), 255 * (weight > 0), 255 * (weight < 0)]).float()
+        x[:, 0], x[:, 1] = 0, 255
+        matrix = int8_matrix(build, weight, None, torch.tensor([2]))
+        assert matrix.dense().equal(weight)
+        assert matrix(x).equal(F.linear(x, weight))
+
+
 @pytest.mark.parametrize("build", BUILDS)
 def test_low_rank_gives_each_row_its_own_adapter(build):
     for seed in SEEDS:

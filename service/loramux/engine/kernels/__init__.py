@@ -26,6 +26,9 @@ class Kernels:
         self.weight_limit = c_int64.in_dll(library, "weight_limit").value
         self.linear = library.linear
         self.linear.argtypes = [*[c_void_p] * 3, c_int64]
+        self.plan_runs = getattr(library, "plan_runs", None)
+        if self.plan_runs:
+            self.plan_runs.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
         self.add_low_rank = library.add_low_rank
         self.add_low_rank.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, *[c_int64] * 3]
         self.attend = library.attend

@@ -2,15 +2,10 @@
 #include <immintrin.h>
 
 #define LANES 8
-#define TILE_ROWS 5     /* 10 sums, 2 weights, 1 input, the ones and a product fit the 16 registers */
+#define TILE_ROWS 5     /* 10 sums, 2 weights, 1 input and a product fit the 16 registers */
 #define TILE_VECTORS 2
-#define WEIGHT_LIMIT 63 /* two products of 255 and 127 would saturate the 16-bit sum in dot4 */
+#define WEIGHT_LIMIT 63 /* two products of 255 and 127 would saturate a 16-bit sum */
 #include "vector.h"
-
-/* Adds to each lane the dot product of its four unsigned bytes of x and four signed bytes of w. */
-INLINE ints dot4(ints sum, ints x, ints w) {
-    return sum + (ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)w), _mm256_set1_epi16(1));
-}
 
 INLINE void store_bytes(uint8_t *to, ints v) {
     __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
@@ -24,6 +19,8 @@ INLINE float lane_sum(floats v) {
 }
 
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+
+#include "runs.h"
 
 #include "attention.h"
 #include "linear.h"

@@ -7,9 +7,18 @@
 #define WEIGHT_LIMIT 127
 #include "vector.h"
 
-/* Adds to each lane the dot product of its four unsigned bytes of x and four signed bytes of w. */
-INLINE ints dot4(ints sum, ints x, ints w) {
-    return (ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)w);
+/* sums += `rows` rows of unsigned bytes, times a panel's codes. It needs no plan. */
+INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t depth,
+                         const int8_t *codes, const uint16_t *plan) {
+    for (int64_t k = 0; k < depth; k += 4, codes += 4 * PANEL) {
+        __m512i weights[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[v] = (__m512i)((const ints *)codes)[v];
+        UNROLLED for (int r = 0; r < rows; r++) {
+            __m512i four = (__m512i)spread_four(bytes + r * depth + k);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                sums[r][v] = (ints)_mm512_dpbusd_epi32((__m512i)sums[r][v], four, weights[v]);
+        }
+    }
 }
 
 INLINE void store_bytes(uint8_t *to, ints v) { _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)v)); }

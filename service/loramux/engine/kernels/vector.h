@@ -9,6 +9,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PANEL (TILE_VECTORS * LANES) /* output columns that one tile of a product computes */
 
 typedef float floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
@@ -19,6 +20,12 @@ INLINE floats larger(floats a, floats b);
 INLINE floats load(const float *from) { return *(const floats *)from; }
 INLINE void store(float *to, floats v) { *(floats *)to = v; }
 INLINE floats spread(float value) { return value - (floats){0}; }
+
+INLINE ints spread_four(const uint8_t *bytes) {
+    int32_t four;
+    memcpy(&four, bytes, 4);
+    return four + (ints){0};
+}
 
 INLINE float lane_max(floats v) {
     float best = v[0];

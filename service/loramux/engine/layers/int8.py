@@ -13,7 +13,7 @@ from torch import Tensor
 from loramux.engine.kernels import Kernels, Struct
 from loramux.engine.layers.backend import Backend
 
-FLOAT_COLUMNS = 16
+FLOAT_COLUMNS = 16  # as many as kernels/linear.h has room for
 
 
 def quantize_int8(weight: Tensor, bias: Tensor | None, sample: Tensor, backend: Backend) -> "Int8Matrix":
@@ -103,6 +103,7 @@ class KernelInt8(Int8Matrix):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor, kernels: Kernels) -> None:
         super().__init__(weight, bias, columns, kernels.weight_limit)
+        assert len(columns) <= FLOAT_COLUMNS and self.inputs < 4 << 16  # A plan counts steps in 16 bits.
         self._linear = kernels.linear
         width = kernels.panel_columns
         spare = -self.outputs % width
@@ -111,6 +112,11 @@ class KernelInt8(Int8Matrix):
         self.codes = codes.view(panels, width, -1, 4).transpose(1, 2).contiguous()
         float_weights = F.pad(self.float_weights, (0, 0, 0, spare)).view(panels, width, len(columns))
         self.float_weights = float_weights.transpose(1, 2).contiguous()
+        steps = self.codes.shape[1]
+        self._plans = torch.empty((panels if kernels.plan_runs else 0, 2 + steps), dtype=torch.uint16)
+        if kernels.plan_runs:
+            kernels.plan_runs(self.codes.data_ptr(), self._plans.data_ptr(), panels, steps)
+            self.codes = _with_steps_in(self._plans[:, 2:].long(), self.codes)
         self.struct = Struct(
             self.inputs,
             self.outputs,
@@ -122,7 +128,12 @@ class KernelInt8(Int8Matrix):
             self.keep,
             columns,
             self.float_weights,
+            self._plans,
         )
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._plans.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
@@ -135,10 +146,18 @@ class KernelInt8(Int8Matrix):
         return y
 
     def _plain_codes(self) -> Tensor:
-        return self.codes.transpose(1, 2).flatten(2).flatten(0, 1)[: self.outputs, : self.inputs]
+        codes = self.codes
+        if len(self._plans):
+            codes = _with_steps_in(self._plans[:, 2:].long().argsort(), codes)
+        return codes.transpose(1, 2).flatten(2).flatten(0, 1)[: self.outputs, : self.inputs]
 
     def _plain_float_weights(self) -> Tensor:
         return self.float_weights.transpose(1, 2).flatten(0, 1)[: self.outputs]
+
+
+def _with_steps_in(order: Tensor, codes: Tensor) -> Tensor:
+    """`order` is [panels, steps], and `codes` is [panels, steps, columns, 4]."""
+    return codes[torch.arange(len(codes))[:, None], order]
 
 
 @functools.cache
