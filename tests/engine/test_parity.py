@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from loramux.engine import kernels
+from loramux.engine.layers import encoder
 from loramux.engine.layers.decoder import FusedDecoder
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter, tiny_base
@@ -118,6 +119,65 @@ def test_the_fused_decoder_matches_the_models_own_layers(engines, tmp_path, fami
     difference = (fused - logprobs("b")).abs()
     # The last digit of a sum can tip the rounding of an input to 8 bits, and that shows in a few tokens.
     assert difference.median() < 1e-5 and difference.max() < 0.05
+
+
+def scores_in(result):
+    return [x for item in result for x in ([item["score"]] if isinstance(item, dict) else scores_in(item))]
+
+
+@pytest.mark.parametrize("build", list(kernels.available()))
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("bert", {"hidden_size": 66, "num_attention_heads": 3, "intermediate_size": 101}),
+        ("roberta", {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 300}),
+        ("distilbert", {}),
+    ],
+)
+def test_the_fused_encoder_matches_the_models_own_layers(tmp_path, family, sizes, build, monkeypatch):
+    base = tiny_base(family, tmp_path / "base", **sizes)
+    mask = transformers.AutoTokenizer.from_pretrained(base).mask_token
+    texts = [text.replace("[MASK]", mask) for text in TEXTS]
+    lora = peft.LoraConfig(r=5, target_modules=r".*layer\..*(query|key|value|dense|_lin|lin\d)")
+    width = transformers.AutoConfig.from_pretrained(base).hidden_size
+    prompt = peft.PromptTuningConfig(num_virtual_tokens=3, token_dim=width, num_attention_heads=1)
+    every_token = {"aggregation_strategy": "none", "ignore_labels": []}
+    asked = [
+        ("fill-mask", None, {}),
+        ("text-classification", lora, {}),
+        ("text-classification", prompt, {}),
+        ("token-classification", lora, every_token),
+    ]
+    folders = [
+        c and make_adapter(base, tmp_path / str(n), t, n, config=c) for n, (t, c, _) in enumerate(asked)
+    ]
+
+    def scores(engine):
+        digests = [folder and engine.upload(folder) for folder in folders]
+        jobs = [
+            (task, text, d, more) for (task, _, more), d in zip(asked, digests, strict=True) for text in texts
+        ]
+        with engine.paused():
+            calls = [engine.start(task, text, digest=d, **more) for task, text, d, more in jobs]
+        together = [torch.tensor(scores_in(call.result())) for call in calls]
+        for (task, text, digest, more), expected in zip(jobs, together, strict=True):
+            alone = scores_in(engine.ask(task, text, digest=digest, **more))
+            assert alone == pytest.approx(expected.tolist(), abs=5e-3)
+        return together
+
+    group_counts, split = [], encoder.split_into_groups
+    monkeypatch.setattr(
+        encoder, "split_into_groups", lambda *a: group_counts.append(len(split(*a)) - 1) or split(*a)
+    )
+    settings = {"quantization": "int8", "kernels": build, "threads": 2, "max_batch_tokens": 4096}
+    with LocalEngine(base, **settings) as engine:
+        fused = scores(engine)
+    assert min(group_counts) == 1 and max(group_counts) > 2
+    monkeypatch.setattr(encoder.FusedEncoder, "fits", lambda _: False)
+    with LocalEngine(base, **settings) as engine:
+        worst = torch.stack([(a - b).abs().max() for a, b in zip(fused, scores(engine), strict=True)])
+    # Where the last digit of a sum tips the rounding of an input to 8 bits, that shows in all of that text.
+    assert worst.quantile(0.75) < 1e-5 and worst.max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -197,4 +197,7 @@ class PackedRunner(Runner):
         type_ids = sequence.work.type_ids
         if type_ids:
             type_ids = ([0] * (len(sequence.ids) - len(type_ids)) + type_ids)[span]
-        return Piece(sequence.ids[span], sequence.computed, adapter, type_ids, sequence.pages, outcome.watch)
+        wanted = None if store else [row - sequence.computed for row in sequence.rows]
+        return Piece(
+            sequence.ids[span], sequence.computed, adapter, type_ids, sequence.pages, outcome.watch, wanted
+        )

@@ -16,6 +16,7 @@ from loramux.engine.layers.backend import Backend
 from loramux.engine.layers.convert import convert_layers
 from loramux.engine.layers.decoder import FusedDecoder
 from loramux.engine.layers.edits import edited
+from loramux.engine.layers.encoder import FusedEncoder
 from loramux.engine.layers.linear import Linear, LowRankSlot
 from loramux.engine.layers.low_rank import LowRankPlanner, Run
 
@@ -29,6 +30,7 @@ class Piece(NamedTuple):
     type_ids: Sequence[int] | None = None
     pages: Sequence[int] = ()
     watch: Watch | None = None
+    wanted: Sequence[int] | None = None  # if set, an encoder may give NaN for its other rows
 
 
 class Trunk:
@@ -83,7 +85,8 @@ class Trunk:
 
 
 class PackedTrunk(Trunk):
-    _fused: FusedDecoder | None = None
+    _fused_decoder: FusedDecoder | None = None
+    _fused_encoder: FusedEncoder | None = None
 
     def __call__(self, pieces: Sequence[Piece], store: KvStore | None) -> Tensor:
         """The pieces' outputs end to end, [tokens, hidden]. A decoder's keys and values go into `store`."""
@@ -99,9 +102,7 @@ class PackedTrunk(Trunk):
             columns = table[:, 0, span.start : span.start + span.queries]
             columns[0], columns[1], columns[2] = piece.ids, self._positions(piece), piece.type_ids or 0
         ids, positions, type_ids = self.backend.integers(table)
-        extras: dict[str, Any] = {"use_cache": False} if self.cache_keyword else {}
-        if self._segments:
-            extras["token_type_ids"] = type_ids
+        inputs = {"position_ids": positions} | ({"token_type_ids": type_ids} if self._segments else {})
 
         with self._adapted(runs_of([(piece.adapter, len(piece.ids)) for piece in pieces])):
             embeddings = self.embedding(ids)
@@ -109,21 +110,28 @@ class PackedTrunk(Trunk):
                 if piece.adapter and piece.adapter.prompt is not None:
                     prompt = piece.adapter.prompt[piece.past : piece.past + span.queries]
                     embeddings[0, span.start : span.start + len(prompt)] = prompt
+            low_rank = self._slot.current
+            fusable = all(self.layers.keys().isdisjoint(p.adapter.edits) for p in pieces if p.adapter)
+            if self._fused_encoder and fusable and all(s.prefix is None and not s.watch for s in spans):
+                x = self.model.embeddings(input_ids=None, inputs_embeds=embeddings, **inputs)[0]
+                wanted = [range(len(p.ids)) if p.wanted is None else p.wanted for p in pieces]
+                return self._fused_encoder(x, [span.queries for span in spans], wanted, low_rank)
             packed = PackedAttention(spans, store, self.backend)
             hidden = None
-            if self._fused and store and not any(piece.adapter and piece.adapter.edits for piece in pieces):
-                hidden = self._fused(embeddings, positions, packed, store, self._slot.current)
+            if self._fused_decoder and fusable and store:
+                hidden = self._fused_decoder(embeddings, positions, packed, store, low_rank)
             if hidden is None:
-                hidden = self.model(
-                    inputs_embeds=embeddings, position_ids=positions, packed=packed, **extras
-                )[0]
+                no_cache = {"use_cache": False} if self.cache_keyword else {}
+                hidden = self.model(inputs_embeds=embeddings, packed=packed, **inputs, **no_cache)[0]
         return hidden[0]
 
     def prepare(self, texts: list[list[int]]) -> float:
         alone = torch.cat([self._alone(ids) for ids in texts])
         self.model.set_attn_implementation(IMPLEMENTATION)
         if self.backend.kernels and FusedDecoder.fits(self.model):
-            self._fused = FusedDecoder(self.model, self.backend.kernels)
+            self._fused_decoder = FusedDecoder(self.model, self.backend.kernels)
+        if self.backend.kernels and FusedEncoder.fits(self.model):
+            self._fused_encoder = FusedEncoder(self.model, self.backend.kernels)
         store = None
         if self.shape is Shape.DECODER:
             store = KvStore(kv_shape_of(self.model.config), len(texts), 256, self.backend)

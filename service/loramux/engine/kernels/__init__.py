@@ -37,6 +37,8 @@ class Kernels:
         self.rms_norm.argtypes = [*[c_void_p] * 3, c_int64, c_int64, c_float]
         self.run_decoder = library.run_decoder
         self.run_decoder.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_float, c_float]
+        self.run_encoder = library.run_encoder
+        self.run_encoder.argtypes = [c_void_p, c_int64, c_void_p, c_float]
 
 
 class Struct:

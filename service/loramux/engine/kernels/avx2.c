@@ -23,8 +23,11 @@ INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 #include "runs.h"
 
 #include "attention.h"
+#include "full_attention.h"
 #include "linear.h"
 #include "low_rank.h"
 #include "norm.h"
+#include "projection.h"
 
 #include "decoder.h"
+#include "encoder.h"

@@ -26,8 +26,11 @@ INLINE float lane_sum(floats v) { return _mm512_reduce_add_ps(v); }
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 
 #include "attention.h"
+#include "full_attention.h"
 #include "linear.h"
 #include "low_rank.h"
 #include "norm.h"
+#include "projection.h"
 
 #include "decoder.h"
+#include "encoder.h"

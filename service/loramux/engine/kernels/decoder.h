@@ -1,11 +1,6 @@
 /* All the layers of a Llama-like decoder in one call, made of the other kernels. */
 
 typedef struct {
-    const Weight *weight;
-    int64_t index; /* among the trunk's linear layers */
-} Projection;
-
-typedef struct {
     const float *attention_norm, *mlp_norm; /* [hidden] */
     const float *q_norm, *k_norm;           /* [size], or null */
     float *keys, *values;                   /* [slots, key_heads, size] */
@@ -19,13 +14,6 @@ typedef struct {
     const Keys *keys;
     const LowRank *low_rank; /* null if no row has one */
 } DecoderStep;
-
-static int project(const Projection *p, const DecoderStep *step, const float *x, float *y) {
-    if (linear(p->weight, x, y, step->rows)) return 1;
-    if (step->low_rank && step->low_rank->ranks[p->index])
-        add_low_rank(step->low_rank, p->index, x, y, step->rows, p->weight->inputs, p->weight->outputs);
-    return 0;
-}
 
 /* Rotary positions, on x of [rows, heads, size]: float i of a head pairs with float i + size / 2. */
 static void rotate(const DecoderStep *step, float *x, int64_t heads) {
@@ -62,10 +50,12 @@ int run_decoder(const DecoderLayer *layers, int64_t depth, const DecoderStep *st
     if (!normed) return 1;
     float *q = normed + room, *k = q + room, *v = k + room, *gate = q, *up = k;
 
+    const LowRank *low_rank = step->low_rank;
     const DecoderLayer *layer = layers;
     for (; layer < layers + depth; layer++) {
         rms_norm(x, layer->attention_norm, normed, rows, hidden, epsilon);
-        if (project(&layer->q, step, normed, q) || project(&layer->k, step, normed, k) || project(&layer->v, step, normed, v))
+        if (project(&layer->q, low_rank, normed, q, rows) || project(&layer->k, low_rank, normed, k, rows)
+            || project(&layer->v, low_rank, normed, v, rows))
             break;
         if (layer->q_norm) {
             rms_norm(q, layer->q_norm, q, rows * q_width / size, size, epsilon);
@@ -78,13 +68,13 @@ int run_decoder(const DecoderLayer *layers, int64_t depth, const DecoderStep *st
             memcpy(layer->values + step->new_slots[row] * k_width, v + row * k_width, k_width * sizeof(float));
         }
         attend(step->keys, q, layer->keys, layer->values, normed, q_width / size, k_width / size, size, q_width, k_width, k_width, scale);
-        if (project(&layer->o, step, normed, v)) break;
+        if (project(&layer->o, low_rank, normed, v, rows)) break;
         add(x, v, rows * hidden);
 
         rms_norm(x, layer->mlp_norm, normed, rows, hidden, epsilon);
-        if (project(&layer->gate, step, normed, gate) || project(&layer->up, step, normed, up)) break;
+        if (project(&layer->gate, low_rank, normed, gate, rows) || project(&layer->up, low_rank, normed, up, rows)) break;
         gate_by_silu(gate, up, rows * inner);
-        if (project(&layer->down, step, gate, v)) break;
+        if (project(&layer->down, low_rank, gate, v, rows)) break;
         add(x, v, rows * hidden);
     }
     free(normed);
