@@ -150,6 +150,13 @@ class RewritingParameters:
     tgt_lang: str | None = None
 
 
+def generation_of(parameters: object) -> GenerationParameters | None:
+    """How a task with these parameters writes, if it does."""
+    if isinstance(parameters, RewritingParameters):
+        return parameters.generation
+    return parameters if isinstance(parameters, GenerationParameters) else None
+
+
 @dataclass(frozen=True, slots=True)
 class AnsweringParameters:
     """Input: a `Question`. Result: a list of `{answer, score, start, end}`, best first."""

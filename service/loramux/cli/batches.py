@@ -114,7 +114,7 @@ class Sender:
                 # A server that was never reached is more likely a wrong address than a restart.
                 passing = failure.status in _WORTH_RETRYING or (failure.status is None and self._has_answered)
                 give_up_at = give_up_at or time.monotonic() + self._retry_seconds
-                if not passing or time.monotonic() >= give_up_at:
+                if not passing or self._stopped.is_set() or time.monotonic() >= give_up_at:
                     raise
                 if wait == _FIRST_WAIT_SECONDS and failure.status != 429:
                     terminal.notice(f"Trying again for {self._retry_seconds:g} s: {failure}")

@@ -4,6 +4,7 @@ from typing import Any
 
 from loramux.errors import Overloaded
 from loramux.jobs import Job
+from loramux.parameters import generation_of
 
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_ANSWER = 64
@@ -11,9 +12,9 @@ _TOKENS_PER_ANSWER = 64
 
 def estimate_tokens(job: Job) -> int:
     tokens = sum(_characters(item) // _CHARACTERS_PER_TOKEN + 2 for item in job.inputs)
-    generation = getattr(job.parameters, "generation", job.parameters)
-    if sequences := getattr(generation, "num_beams", 0) or getattr(generation, "num_return_sequences", 0):
-        return (tokens + _TOKENS_PER_ANSWER * len(job.inputs)) * int(sequences)
+    if generation := generation_of(job.parameters):
+        sequences = generation.num_beams or generation.num_return_sequences
+        return (tokens + _TOKENS_PER_ANSWER * len(job.inputs)) * sequences
     return tokens * max(1, len(getattr(job.parameters, "candidate_labels", ())))
 
 

@@ -64,6 +64,12 @@ def kv_shape_of(config: Any) -> tuple[int, int, int]:
     )
 
 
+def decoder_start(config: Any) -> int:
+    """The token that an encoder-decoder's answer is begun with."""
+    start = getattr(config, "decoder_start_token_id", None)
+    return config.pad_token_id if start is None else start
+
+
 def pooled_row(config: Any, shape: Shape, ids: Sequence[int]) -> int | None:
     """The row that transformers' classifier reads, or None if it reads the mean of all."""
     if shape is Shape.DECODER:

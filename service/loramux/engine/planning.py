@@ -10,6 +10,7 @@ from loramux.engine.sequence import Request, Sequence
 from loramux.engine.trunk import PackedTrunk
 from loramux.errors import InvalidInput, TooLarge, UnsupportedTask
 from loramux.jobs import Done
+from loramux.parameters import generation_of
 from loramux.tasks.work import Model, Pass
 
 
@@ -57,8 +58,8 @@ class Planner:
             request.plans.append(plan)
         passes = [work for plan in request.plans for work in plan.passes]
         # A beam search is one pass that gives all of an input's sequences.
-        generation = getattr(job.parameters, "generation", job.parameters)
-        each = getattr(generation, "num_return_sequences", 1) // len(request.plans[0].passes) or 1
+        generation = generation_of(job.parameters)
+        each = (generation.num_return_sequences if generation else 1) // len(request.plans[0].passes) or 1
         request.sequences = [self._sequence(request, at * each, work) for at, work in enumerate(passes)]
         request.unfinished = len(passes)
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import importlib
-import json
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,10 @@ import transformers
 from tokenizers import Tokenizer
 
 from loramux.engine.checkpoint import Checkpoint
+from loramux.engine.families import decoder_start
 from loramux.engine.layers.linear import is_plain_linear
 from loramux.errors import StartupError
+from loramux.saved_json import read_saved_json
 from loramux.text.vocabulary import Vocabulary
 
 
@@ -24,7 +25,7 @@ class LoadedTokenizer(NamedTuple):
 def load_config(checkpoint: Checkpoint, model: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    saved = _read_json(checkpoint, "config.json")
+    saved = read_saved_json(checkpoint.path / "config.json")
     if saved.get("auto_map") and saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise StartupError(f"{model} needs code of its own (`trust_remote_code`), which is never run.")
     method = (saved.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
@@ -94,19 +95,14 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any) -> LoadedTokenizer:
 
 def generation_settings(checkpoint: Checkpoint, config: Any) -> dict[str, dict[str, Any]]:
     """An encoder-decoder's, by the task names of its config. The key "" has those for any other task."""
-    start = getattr(config, "decoder_start_token_id", None)
-    general = {"decoder_start_token_id": config.pad_token_id if start is None else start}
-    general |= _general_settings(checkpoint)
-    by_task = _read_json(checkpoint, "config.json").get("task_specific_params") or {}
+    general = {"decoder_start_token_id": decoder_start(config)} | _general_settings(checkpoint)
+    by_task = read_saved_json(checkpoint.path / "config.json").get("task_specific_params") or {}
     return {"": general} | {task: general | settings for task, settings in by_task.items()}
 
 
 def _general_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Older checkpoints keep them in config.json."""
-    saved = _read_json(checkpoint, "generation_config.json") or _read_json(checkpoint, "config.json")
+    saved = read_saved_json(checkpoint.path / "generation_config.json") or read_saved_json(
+        checkpoint.path / "config.json"
+    )
     return {name: value for name, value in saved.items() if value is not None}
-
-
-def _read_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    path = checkpoint.path / name
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -1,6 +1,5 @@
 """How a checkpoint's rows become one vector, as its sentence-transformers files say."""
 
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
+
+from loramux.saved_json import read_saved_json
 
 logger = logging.getLogger(__name__)
 
@@ -54,15 +55,18 @@ def read_pooling(folder: Path, causal: bool, tokenizer_limit: int) -> Pooling | 
 
 def _read(folder: Path, tokenizer_limit: int) -> Pooling:
     own, general = (
-        _json(folder / "sentence_bert_config.json"),
-        _json(folder / "config_sentence_transformers.json"),
+        read_saved_json(folder / "sentence_bert_config.json"),
+        read_saved_json(folder / "config_sentence_transformers.json"),
     )
     prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
     pooling = Pooling(
         [], own.get("max_seq_length") or tokenizer_limit, prompt, own.get("do_lower_case", False)
     )
-    for module in _json(folder / "modules.json")[1:]:
-        kind, config = module["type"].rpartition(".")[2], _json(folder / module["path"] / "config.json")
+    for module in read_saved_json(folder / "modules.json")[1:]:
+        kind, config = (
+            module["type"].rpartition(".")[2],
+            read_saved_json(folder / module["path"] / "config.json"),
+        )
         if kind == "Pooling" and (config.get("include_prompt", True) or not prompt):
             flagged = [mode for mode, (flag, _) in _MODES.items() if config.get(f"pooling_mode_{flag}")]
             modes = config.get("pooling_mode") or flagged or "mean"
@@ -86,7 +90,3 @@ def _dense(folder: Path, config: dict[str, Any]) -> Callable[[np.ndarray], np.nd
     }
     weight, bias = saved["linear.weight"].copy(), saved.get("linear.bias", np.zeros(())).copy()
     return lambda vector: activation(weight @ vector + bias)
-
-
-def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import EncoderDecoderCache
 
 from loramux.adapters.adapter import Adapter
-from loramux.engine.families import Shape
+from loramux.engine.families import Shape, decoder_start
 from loramux.engine.layers.linear import Linear
 from loramux.engine.layers.low_rank import Run
 from loramux.engine.padded.memory import Memory
@@ -140,12 +140,11 @@ class PaddedTrunk(Trunk):
         inputs: dict[str, Any] = {"input_ids": ids} | ({"use_cache": False} if self.cache_keyword else {})
         if self.shape is Shape.ENCODER_DECODER:
             # Its classifiers read the decoder, which is given the text too.
-            inputs["decoder_input_ids"] = F.pad(ids[:, :-1], (1, 0), value=self._shifted([0])[0])
+            inputs["decoder_input_ids"] = F.pad(ids[:, :-1], (1, 0), value=decoder_start(self.model.config))
         return inputs
 
     def _shifted(self, ids: list[int]) -> list[int]:
-        start = getattr(self.model.config, "decoder_start_token_id", None)
-        return [self.model.config.pad_token_id if start is None else start, *ids[:-1]]
+        return [decoder_start(self.model.config), *ids[:-1]]
 
     def _runs(self, pieces: Sequence[Piece]) -> list[Run]:
         lane = self.lane(pieces[0].adapter)
