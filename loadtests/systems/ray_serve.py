@@ -1,5 +1,6 @@
 """The client of the stock Ray Serve peer, which `ray_serve_app` runs."""
 
+import asyncio
 import shutil
 import sys
 from collections.abc import AsyncIterator
@@ -19,6 +20,7 @@ ENVIRONMENT = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # it would bypass the router, which finds a model's replica
 }
+REPORT_SECONDS = 0.15  # for the router to hear of a model that a replica has loaded
 
 
 class RayServe(System):
@@ -26,12 +28,22 @@ class RayServe(System):
 
     def __init__(self, process: ServerProcess, http: HttpClient) -> None:
         self.process, self.http = process, http
+        self._placed: set[str] = set()
 
     async def classifier(self, family: Classifiers, adapters: int, protocol: Protocol) -> Classifier:
         names = [family.folder(index).name for index in range(adapters)]
-        return lambda adapter, text: partial(
-            self._classify, encode_post("/", {"inputs": text}, {"serve_multiplexed_model_id": names[adapter]})
-        )
+
+        def request(adapter: int, text: str) -> bytes:
+            return encode_post("/", {"inputs": text}, {"serve_multiplexed_model_id": names[adapter]})
+
+        # A model stays on the replica that had the fewest when it was first asked for. Asked for together, most
+        # can land on one replica, and leave the other cores idle.
+        for adapter, name in enumerate(names):
+            if name not in self._placed:
+                await self._classify(request(adapter, "a"))
+                await asyncio.sleep(REPORT_SECONDS)
+                self._placed.add(name)
+        return lambda adapter, text: partial(self._classify, request(adapter, text))
 
     async def _classify(self, request: bytes) -> str:
         return (await self.http.send(request)).json()["label"]
