@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from loramux.config import Config, RequestLimits
-from loramux.errors import AlreadyExists
+from loramux.errors import AlreadyExists, RateLimited
 from loramux.gateway.adapters import Adapters
 from loramux.gateway.callers import Authenticator
 from loramux.gateway.directory import Directory
@@ -55,6 +55,14 @@ class Gateway:
     async def authenticate(self, authorization: str | None) -> Caller:
         """Say who sent this `Authorization` value ("Bearer KEY"). Asks no database."""
         return self._authenticator.identify(authorization)
+
+    async def check_room(self, caller: Caller) -> None:
+        """Raise now, to save reading a request, if `infer` would refuse it as one too many. Counts nothing."""
+        try:
+            self._inference.throttle.check_room(caller.tenant_for("infer"))
+        except RateLimited:
+            await self._inference.refusal_bursts.wait()
+            raise
 
     async def infer(self, caller: Caller, request: InferenceRequest) -> Answer:
         """Run a request to its end. It is counted and logged here, however it ends."""

@@ -15,6 +15,7 @@ from loramux.errors import (
     DeadlineExceeded,
     InvalidInput,
     LoramuxError,
+    RateLimited,
     TooLarge,
     Unauthenticated,
     Unavailable,
@@ -23,7 +24,7 @@ from loramux.gateway.directory import Directory
 from loramux.gateway.link import Ticket
 from loramux.gateway.metrics import Metrics, Sample
 from loramux.gateway.routing import Route, Router
-from loramux.gateway.throttle import Throttle
+from loramux.gateway.throttle import RefusalBursts, Throttle
 from loramux.gateway.types import Answer, Caller, InferenceRequest
 from loramux.jobs import Delta, Done, Job
 from loramux.store.records import Tenant, Version
@@ -40,6 +41,7 @@ class Inference:
         self.router = router
         self.metrics = metrics
         self.throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
+        self.refusal_bursts = RefusalBursts()
         self.admitted: Counter[int] = (
             Counter()
         )  # requests under way, by the revision that they were routed on
@@ -115,6 +117,8 @@ class Call:
                 raise ticket.outcome
         except BaseException as error:
             self._finish(error)
+            if isinstance(error, RateLimited):
+                await self._shared.refusal_bursts.wait()
             raise
 
     def _admit(self, stream: bool) -> Ticket:

@@ -1,5 +1,6 @@
 """A tenant's rate, concurrency and memory on this gateway."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from loramux.config import TenantDefaults
 from loramux.errors import Overloaded, RateLimited
 from loramux.store.records import Tenant
+
+_BURST_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -27,6 +30,16 @@ class Throttle:
         self._held_bytes = 0
         self._usage: dict[str, _Usage] = {}
 
+    def check_room(self, tenant: Tenant) -> None:
+        """Raises if the tenant has as many requests under way as it may."""
+        usage = self._usage.get(tenant.id)
+        most = tenant.limits.max_concurrent_requests or self._defaults.max_concurrent_requests
+        if usage and most is not None and usage.requests >= most:
+            raise RateLimited(
+                f"The tenant already has {usage.requests} requests under way, and `max_concurrent_requests` "
+                f"is {most}. Try again when one has finished."
+            )
+
     def acquire(self, tenant: Tenant, size_bytes: int) -> None:
         """Take a slot, to be given back with `release`. A refusal costs the tenant nothing."""
         now = self._clock()
@@ -34,12 +47,7 @@ class Throttle:
         if usage is None:
             usage = self._usage[tenant.id] = _Usage(float("inf"), now)
 
-        most = tenant.limits.max_concurrent_requests or self._defaults.max_concurrent_requests
-        if most is not None and usage.requests >= most:
-            raise RateLimited(
-                f"The tenant already has {usage.requests} requests under way, and `max_concurrent_requests` "
-                f"is {most}. Try again when one has finished."
-            )
+        self.check_room(tenant)
         # A tenant may take half of what the others leave, so there is always room for one more tenant.
         free = self._max_bytes - self._held_bytes
         if size_bytes > (free if usage.requests == 0 else (free - usage.held_bytes) / 2):
@@ -69,3 +77,18 @@ class Throttle:
 
     def forget(self, tenant_id: str) -> None:
         self._usage.pop(tenant_id, None)
+
+
+class RefusalBursts:
+    """Lets a flood's refusals go out in bursts. One by one they cost more, and interrupt an engine each time."""
+
+    def __init__(self) -> None:
+        self._burst: asyncio.Event | None = None
+
+    async def wait(self) -> None:
+        """A lone refusal goes at once. Those that follow it closely wait, and go together."""
+        if self._burst and not self._burst.is_set():
+            await self._burst.wait()
+        else:
+            self._burst = asyncio.Event()
+            asyncio.get_running_loop().call_later(_BURST_SECONDS, self._burst.set)
