@@ -15,7 +15,7 @@ from tests.support.parity import TEXTS, Case, check_together, mixed_cases
 from tests.support.reference import Reference
 
 PACKED = ["albert", "xlm-roberta", "modernbert", "mistral", "qwen2", "qwen3"]
-PADDED = ["t5", "mt5", "bart", "mpnet", "deberta-v2", "bloom", "gemma2", "opt"]
+PADDED = ["t5", "mt5", "bart", "mpnet", "deberta-v2", "bloom", "falcon", "gemma2", "opt"]
 
 
 @pytest.mark.parametrize("family", PACKED + PADDED)
@@ -64,7 +64,7 @@ def test_prompt_tuning_for_a_padded_classifier_is_refused(engines, tmp_path, fam
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])
-@pytest.mark.parametrize("family", ["t5", "bart", "mpnet"])
+@pytest.mark.parametrize("family", PADDED)
 def test_quantized_padded_answers_ignore_their_neighbours(engines, tmp_path, family, quantization):
     engine = engines(family, quantization=quantization)
     digests = [

@@ -126,6 +126,7 @@ FAMILIES = {
         ["query_proj", "value_proj"],
     ),
     "bloom": (_LM, _SIZES | _UNTIED, tokenizers.sentence_piece, ["query_key_value"]),
+    "falcon": (_LM, _SIZES | _UNTIED, tokenizers.sentence_piece, ["query_key_value"]),
     "gemma2": (
         _LM,
         _DECODER | _UNTIED | {"head_dim": 16, "sliding_window": 12},

@@ -20,7 +20,7 @@ NEW_TOKENS = 10
 def tasks_of(family):
     if family in ("t5", "mt5", "bart"):
         return ["text-generation", "text-classification"]
-    decoder = family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "bloom", "gemma2", "opt")
+    decoder = family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "bloom", "falcon", "gemma2", "opt")
     tasks = ["text-generation" if decoder else "fill-mask", "text-classification", "token-classification"]
     return tasks[:2] if family == "opt" else tasks
 

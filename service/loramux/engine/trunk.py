@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loramux.adapters.adapter import Adapter
 from loramux.engine.families import Shape, kv_shape_of
@@ -38,7 +38,14 @@ class Trunk:
 
     def __init__(self, model: Any, shape: Shape, quantization: str, backend: Backend) -> None:
         self.model, self.shape, self.backend = model, shape, backend
-        layers = convert_layers(model, lambda _: quantization, backend)
+        # Only the vocabulary's table is worth narrowing, and DeBERTa reads another's weights directly.
+        vocabulary = model.get_input_embeddings().weight
+        small_tables = {
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Embedding) and module.weight is not vocabulary
+        }
+        layers = convert_layers(model, lambda name: "none" if name in small_tables else quantization, backend)
         self.layers = {f"{model.base_model_prefix}.{name}": layer for name, layer in layers.items()}
         self.adaptable = list(self.layers)  # the layers that an adapter may change
         self._slot, self._planner = LowRankSlot(), LowRankPlanner(backend)

@@ -94,7 +94,8 @@ class Linear(nn.Module):
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Another subclass may compute something else."""
-    return type(module) in (nn.Linear, Conv1D) or is_bitsandbytes(module)
+    plain = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+    return plain or is_bitsandbytes(module)
 
 
 def is_bitsandbytes(module: nn.Module) -> bool:
