@@ -55,6 +55,24 @@ def test_other_methods_on_a_padded_trunk(engines, tmp_path, family):
     check_together(engine, [Case(engine, task, adapter) for adapter in adapters], TEXTS[:2])
 
 
+@pytest.mark.parametrize(
+    ("family", "task", "batched", "unbatched"),
+    [
+        ("opt", "text-generation", "v_proj", "fc1"),
+        ("deberta-v2", "text-classification", "value_proj", "key_proj"),
+    ],
+)
+def test_adapters_that_share_a_pass_mix_with_those_that_need_their_own(
+    engines, tmp_path, family, task, batched, unbatched
+):
+    engine = engines(family)
+    configs = [peft.LoraConfig(r=4, target_modules=[name]) for name in (batched, unbatched) * 2]
+    adapters = [
+        make_adapter(engine.model, tmp_path / str(n), task, n, config=c) for n, c in enumerate(configs)
+    ]
+    check_together(engine, [Case(engine, task, adapter) for adapter in adapters], TEXTS[:2])
+
+
 @pytest.mark.parametrize(("family", "reason"), [("mpnet", "not served on"), ("bart", "generation only")])
 def test_prompt_tuning_for_a_padded_classifier_is_refused(engines, tmp_path, family, reason):
     engine = engines(family)

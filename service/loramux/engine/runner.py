@@ -16,10 +16,9 @@ from loramux.adapters.blueprint import LANGUAGE_MODEL, VOCABULARY_HEADS
 from loramux.engine.base import Base
 from loramux.engine.layers.attention import KvStore, Watch
 from loramux.engine.layers.edits import edited
-from loramux.engine.layers.low_rank import Run
 from loramux.engine.sampling import rank, sample
 from loramux.engine.sequence import Chunk
-from loramux.engine.trunk import PackedTrunk, Piece
+from loramux.engine.trunk import PackedTrunk, Piece, runs_of
 from loramux.tasks.work import Line
 
 
@@ -42,7 +41,7 @@ class _Group(NamedTuple):
     """Rows that go through a head together."""
 
     head: str | None
-    adapter: Adapter | None  # set only if it edits this head
+    adapter: Adapter | None  # set only if it edits a vocabulary head, or a classifier's last layer
     candidates: int | None  # as their writers have it; None if the rows are only read
 
 
@@ -126,18 +125,21 @@ class Runner:
         raise NotImplementedError
 
     def _group(self, head: str | None, adapter: Adapter | None, candidates: int | None = None) -> _Group:
-        edits_head = head and adapter and not adapter.edits.keys().isdisjoint(self._base.heads[head].layers)
-        return _Group(head, adapter if edits_head else None, candidates)
+        if head and adapter:
+            shared = self._base.heads[head]
+            unshareable = shared.layers if head in VOCABULARY_HEADS else [shared.projection]
+            if not adapter.edits.keys().isdisjoint(unshareable):
+                return _Group(head, adapter, candidates)
+        return _Group(head, None, candidates)
 
     def _read(self, group: _Group, readouts: list[_Readout], rows: Tensor, transfer: _Transfer) -> None:
         edges = np.cumsum([0, *(len(readout.rows) for readout in readouts)]).tolist()
         parts = [(readout.outcome, slice(*edges[at : at + 2])) for at, readout in enumerate(readouts)]
         if group.head:
-            head = self._base.heads[group.head]
-            with edited(head.layers, [Run(0, 1, group.adapter)]):
-                if group.head in VOCABULARY_HEADS or (
-                    group.adapter and head.projection in group.adapter.edits
-                ):
+            head, backend = self._base.heads[group.head], self._base.backend
+            runs = runs_of([(one.outcome.chunk.sequence.request.adapter, len(one.rows)) for one in readouts])
+            with edited(head.layers, runs, stack_on=backend if backend.stacks else None):
+                if group.head in VOCABULARY_HEADS or group.adapter:
                     rows = head.shell(rows)
                 else:
                     self._classify(group.head, parts, head.features(rows), transfer)

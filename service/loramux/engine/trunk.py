@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loramux.adapters.adapter import Adapter
 from loramux.engine.families import Shape, kv_shape_of
@@ -38,14 +38,8 @@ class Trunk:
 
     def __init__(self, model: Any, shape: Shape, quantization: str, backend: Backend) -> None:
         self.model, self.shape, self.backend = model, shape, backend
-        # Only the vocabulary's table is worth narrowing, and DeBERTa reads another's weights directly.
-        vocabulary = model.get_input_embeddings().weight
-        small_tables = {
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Embedding) and module.weight is not vocabulary
-        }
-        layers = convert_layers(model, lambda name: "none" if name in small_tables else quantization, backend)
+        in_float = self._left_in_float()
+        layers = convert_layers(model, lambda name: "none" if name in in_float else quantization, backend)
         self.layers = {f"{model.base_model_prefix}.{name}": layer for name, layer in layers.items()}
         self.adaptable = list(self.layers)  # the layers that an adapter may change
         self._slot, self._planner = LowRankSlot(), LowRankPlanner(backend)
@@ -76,6 +70,10 @@ class Trunk:
     def release(self) -> None:
         """Lets go of the last step's adapters."""
         self._planner.release()
+
+    def _left_in_float(self) -> set[str]:
+        """The names of the model's layers that no quantization touches."""
+        return set()
 
     def _alone(self, ids: list[int]) -> Tensor:
         """As transformers runs one text."""

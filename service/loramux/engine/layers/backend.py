@@ -17,6 +17,7 @@ class Backend:
     dtype: torch.dtype
     kernels: Kernels | None = None  # only with float32 on the CPU
     varlen: bool = False  # torch's variable-length, paged attention kernel
+    stacks: bool = False  # copying several adapters' layers together costs less than an operation for each
 
     def integers(self, values: npt.ArrayLike) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(values, dtype=np.int64)).to(
@@ -39,6 +40,5 @@ def choose_backend(device: str, build: str = "auto") -> Backend:
         raise StartupError("`device` is cuda, but torch finds no GPU. Check the driver and torch's build.")
     ampere = torch.cuda.get_device_capability() >= (8, 0)
     dtype = torch.bfloat16 if ampere else torch.float16
-    return Backend(
-        torch.device("cuda", torch.cuda.current_device()), dtype, varlen=ampere and build != "torch"
-    )
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    return Backend(gpu, dtype, varlen=ampere and build != "torch", stacks=True)

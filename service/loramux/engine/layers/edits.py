@@ -7,18 +7,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loramux.adapters.adapter import Edit
+from loramux.engine.layers.backend import Backend
 from loramux.engine.layers.linear import Linear
 from loramux.engine.layers.low_rank import Run
 
 
 @contextmanager
-def edited(modules: Mapping[str, nn.Module], runs: Sequence[Run]) -> Iterator[None]:
-    """While open, each run's rows get its adapter's edits to those of `modules` that it names."""
+def edited(
+    modules: Mapping[str, nn.Module], runs: Sequence[Run], stack_on: Backend | None = None
+) -> Iterator[None]:
+    """While open, each run's rows get its adapter's edits to those of `modules` that it names.
+
+    With `stack_on`, the adapters' own copies of a linear layer run as one product. It pads every run to the
+    longest, so it suits a head's few rows.
+    """
     by_module: dict[str, list[tuple[Run, Edit]]] = defaultdict(list)
     for run in runs:
         for name, edit in run.adapter.edits.items() if run.adapter else ():
@@ -26,15 +34,15 @@ def edited(modules: Mapping[str, nn.Module], runs: Sequence[Run]) -> Iterator[No
                 by_module[name].append((run, edit))
     with ExitStack() as hooks:
         for name, edits in by_module.items():
-            editor = _Editor(edits, units=runs[-1].stop)
+            editor = _Editor(edits, runs[-1].stop, stack_on)
             hooks.enter_context(modules[name].register_forward_pre_hook(editor.before))
             hooks.enter_context(modules[name].register_forward_hook(editor.after))
         yield
 
 
 class _Editor:
-    def __init__(self, edits: list[tuple[Run, Edit]], units: int) -> None:
-        self._edits, self._units = edits, units
+    def __init__(self, edits: list[tuple[Run, Edit]], units: int, stack_on: Backend | None) -> None:
+        self._edits, self._units, self._stack_on = edits, units, stack_on
         self._input = torch.empty(0)
 
     def before(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -50,7 +58,14 @@ class _Editor:
 
     def after(self, module: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
         y = y.contiguous()
-        for run, edit in self._edits:
+        apart = self._edits
+        if self._stack_on and isinstance(module, Linear):
+            whole = {run: edit.parameters for run, edit in apart if "bias" in edit.parameters}
+            if len(whole) > 1:
+                x, rows = (t.reshape(self._units, -1, t.shape[-1]) for t in (self._input, y))
+                _replace_together(whole, x, rows, self._stack_on)
+                apart = [(run, edit) for run, edit in apart if run not in whole]
+        for run, edit in apart:
             x = self._rows(self._input, run, module)
             rows = y.view(self._units, -1, y.shape[-1])[run.start : run.stop]
             if edit.parameters:
@@ -80,3 +95,14 @@ def _replace(module: nn.Module, parameters: dict[str, Tensor], x: Tensor) -> Ten
     twin = object.__new__(type(module))
     twin.__dict__ = module.__dict__ | {"_parameters": module._parameters | parameters}
     return twin.forward(x)
+
+
+def _replace_together(layers: dict[Run, dict[str, Tensor]], x: Tensor, y: Tensor, backend: Backend) -> None:
+    """x is [units, rows, inputs], and y is [units, rows, outputs], changed in place."""
+    starts, stops = np.array([(run.start, run.stop) for run in layers]).T[:, :, None]
+    padded = starts + np.arange((stops - starts).max())  # [runs, units of the longest]
+    used = padded < stops
+    weights, biases = (torch.stack([layer[role] for layer in layers.values()]) for role in ("weight", "bias"))
+    inputs = x[backend.integers(np.minimum(padded, stops - 1))].flatten(1, 2)
+    outputs = torch.baddbmm(biases[:, None], inputs, weights.mT).view(-1, *y.shape[1:])
+    y[backend.integers(padded[used])] = outputs[backend.integers(np.flatnonzero(used))]

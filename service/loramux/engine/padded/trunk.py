@@ -25,11 +25,7 @@ class PaddedTrunk(Trunk):
 
     def lane(self, adapter: Adapter | None) -> Adapter | None:
         """Sequences share a batch if their lanes are the same: None, or an adapter that must run alone."""
-        alone = adapter and (
-            not self._unbatched.isdisjoint(adapter.edits)
-            or any(isinstance(self.layers[name], Linear) for name in self._unbatched)
-        )
-        return adapter if alone else None
+        return adapter if adapter and any(self._changes(adapter, name) for name in self._unbatched) else None
 
     def read(self, pieces: Sequence[Piece]) -> list[Tensor]:
         """Each piece's output, [tokens, hidden], for whole sequences that generate nothing."""
@@ -111,6 +107,20 @@ class PaddedTrunk(Trunk):
             memory.select([len(texts) - 1, 0], self.backend)
         last = self.write([Piece(written[-1][-1:]), Piece(written[0][-1:])], memories)[:, 0]
         return max(relative_error(last, torch.stack([alone[-1][-1], alone[0][-1]])), error)
+
+    def _left_in_float(self) -> set[str]:
+        """Every table but the vocabulary's. A family may read one's weights directly, as DeBERTa does."""
+        vocabulary = self.model.get_input_embeddings().weight
+        return {
+            name
+            for name, module in self.model.named_modules()
+            if isinstance(module, nn.Embedding) and module.weight is not vocabulary
+        }
+
+    def _changes(self, adapter: Adapter, name: str) -> bool:
+        layer, low_rank = self.layers[name], adapter.low_rank
+        rank = low_rank.layout[layer.index, 1] if low_rank and isinstance(layer, Linear) else 0
+        return name in adapter.edits or bool(rank)
 
     def _probe(self, pieces: list[Piece]) -> list[Tensor]:
         """Reads the pieces, and learns from how each layer is called whether adapters can change it."""
