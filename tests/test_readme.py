@@ -31,9 +31,12 @@ def chatting_gpt2(folder):
 @pytest.fixture(scope="module")
 def default_server(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("default"), {}
+    assert DEFAULT_BASES["smollm"] == "HuggingFaceTB/SmolLM2-135M-Instruct"  # A wrong name gets a 404 too.
     try:
         locate(DEFAULT_BASES["smollm"])
     except StartupError as error:  # Some mirrors of the Hub hold only the best-known models.
+        if not re.search(r"\b40[34]\b", str(error.__context__)):
+            raise
         warnings.warn(f"GPT-2 stands in for the default chat model. {error}", stacklevel=1)
         models = DEFAULT_BASES | {"smollm": chatting_gpt2(folder / "gpt2")}
         config = {"bases": {name: {"model": model} for name, model in models.items()}, "examples": True}

@@ -4,8 +4,9 @@ import itertools
 
 import peft
 import pytest
+import transformers
 
-from tests.support.models import make_adapter, usual_targets
+from tests.support.models import FAMILIES, make_adapter, usual_targets
 from tests.support.reference import Reference
 
 TEXTS = [
@@ -18,9 +19,10 @@ NEW_TOKENS = 10
 
 
 def tasks_of(family):
-    if family in ("t5", "mt5", "bart"):
+    model_class = FAMILIES[family][0]
+    if model_class is transformers.AutoModelForSeq2SeqLM:
         return ["text-generation", "text-classification"]
-    decoder = family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "bloom", "falcon", "gemma2", "opt")
+    decoder = model_class is transformers.AutoModelForCausalLM
     tasks = ["text-generation" if decoder else "fill-mask", "text-classification", "token-classification"]
     return tasks[:2] if family == "opt" else tasks
 
