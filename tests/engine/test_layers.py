@@ -55,20 +55,42 @@ def test_int8_is_close_despite_outliers_and_keeps_rows_apart(kind):
 
 @pytest.mark.parametrize("build", list(kernels.available()))
 def test_the_int8_kernel_is_exact_on_whole_numbers_however_large(build):
-    limit = kernels.available()[build].weight_limit
     for seed in SEEDS:
         torch.manual_seed(seed)
         draw = random.Random(seed)
-        inputs, outputs = draw.randint(200, 500), draw.randint(20, 100)
-        # From weights of which four steps add up in 16 bits, to those of which no two do. Some rows have one sign.
-        weight = (torch.randn(outputs, inputs) * draw.choice([4, 14, 22, 500])).round().clamp(-limit, limit)
+        inputs, outputs = draw.randint(200, 500), draw.randint(20, 200)
+        # From bell-shaped weights to ones that are all of a size. Some rows have one sign.
+        weight = torch.randn(outputs, inputs).mul(draw.choice([0.2, 1, 500])).clamp(-1, 1)
         weight[::5], weight[1::5] = weight[::5].abs(), -weight[1::5].abs()
-        weight[:, 0] = limit  # With these and the 0 and 255 below, every scale is 1.
-        x = torch.cat([torch.full((1, inputs), 255), 255 * (weight > 0), 255 * (weight < 0)]).float()
-        x[:, 0], x[:, 1] = 0, 255
-        matrix = int8_matrix(build, weight, None, torch.tensor([2]))
-        assert matrix.dense().equal(weight)
-        assert matrix(x).equal(F.linear(x, weight))
+        sample = torch.randn(9, inputs) ** draw.choice([1, 3, 9])  # Its tails decide the largest byte.
+        matrix = int8.KernelInt8(weight, None, torch.tensor([2]), kernels.available()[build], sample)
+        codes = (matrix.dense() * matrix.keep / matrix.scales[:, None]).round()
+        # For each output, the inputs that drive its sums furthest up, and furthest down.
+        x = torch.cat([torch.ones(1, inputs), codes > 0, codes < 0]) * (matrix.largest_byte - 1)
+        x[:, 0], x[:, 1] = 0, matrix.largest_byte - 1
+        # The shift rounds away, but makes the zero point 1 and so the bytes as large as they ever are.
+        shifted = (x - 0.375) * matrix.keep
+        assert matrix(shifted).equal(F.linear(x, codes) * matrix.scales)
+
+
+@pytest.mark.parametrize("build", list(kernels.available()))
+@pytest.mark.parametrize("power", [1, 3, 5])
+def test_the_int8_kernel_rounds_about_as_well_as_onednn_whatever_the_inputs_tails(build, power):
+    torch.manual_seed(power)
+    weight, x, columns = torch.randn(200, 768), torch.randn(100, 768) ** power, torch.tensor([2])
+    matrix = int8.KernelInt8(weight, None, columns, kernels.available()[build], x[:50])
+    plain = int8.OneDnnInt8(weight, None, columns)
+    error, plain_error = ((each(x[50:]) - F.linear(x[50:], weight)).norm() for each in (matrix, plain))
+    assert error < 1.1 * plain_error
+
+
+@pytest.mark.parametrize("kind", ["onednn", "int_mm", *kernels.available()])
+def test_int8_takes_weights_and_samples_that_are_all_zero(kind):
+    weight, bias, x = torch.zeros(20, 40), torch.randn(20), torch.randn(3, 40)
+    assert int8_matrix(kind, weight, bias, torch.tensor([2]))(x).equal(bias.expand(3, 20))
+    if kind in kernels.available():
+        matrix = int8.KernelInt8(torch.eye(40), None, torch.tensor([2]), kernels.available()[kind], x * 0)
+        torch.testing.assert_close(matrix(x), x, rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize("build", BUILDS)

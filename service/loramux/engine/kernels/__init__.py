@@ -23,12 +23,10 @@ class Kernels:
         library = ctypes.CDLL(path)
         self.name = name
         self.panel_columns = c_int64.in_dll(library, "panel_columns").value
-        self.weight_limit = c_int64.in_dll(library, "weight_limit").value
+        self.run_inputs = c_int64.in_dll(library, "run_inputs").value
+        self.run_limit = c_int64.in_dll(library, "run_limit").value
         self.linear = library.linear
         self.linear.argtypes = [*[c_void_p] * 3, c_int64]
-        self.plan_runs = getattr(library, "plan_runs", None)
-        if self.plan_runs:
-            self.plan_runs.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
         self.add_low_rank = library.add_low_rank
         self.add_low_rank.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, *[c_int64] * 3]
         self.attend = library.attend

@@ -4,17 +4,21 @@
 #define LANES 16
 #define TILE_ROWS 6    /* 24 sums, 4 weights and 1 input fit the 32 registers */
 #define TILE_VECTORS 4
-#define WEIGHT_LIMIT 127
+#define FLOAT_TILE_ROWS TILE_ROWS
+#define FLOAT_TILE_VECTORS TILE_VECTORS
+#define RUN_INPUTS 4
+#define RUN_LIMIT INT32_MAX
+#define SLICE_INPUTS 0 /* A tile takes all its inputs at once. */
 #include "vector.h"
 
-/* sums += `rows` rows of unsigned bytes, times a panel's codes. It needs no plan. */
-INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t depth,
-                         const int8_t *codes, const uint16_t *plan) {
-    for (int64_t k = 0; k < depth; k += 4, codes += 4 * PANEL) {
+/* sums += `rows` rows of `count` unsigned bytes, `stride` apart, times a panel's codes for them. */
+INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t stride,
+                         const int8_t *codes, int64_t count) {
+    for (int64_t k = 0; k < count; k += 4, codes += 4 * PANEL) {
         __m512i weights[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[v] = (__m512i)((const ints *)codes)[v];
         UNROLLED for (int r = 0; r < rows; r++) {
-            __m512i four = (__m512i)spread_four(bytes + r * depth + k);
+            __m512i four = (__m512i)spread_four(bytes + r * stride + k);
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                 sums[r][v] = (ints)_mm512_dpbusd_epi32((__m512i)sums[r][v], four, weights[v]);
         }

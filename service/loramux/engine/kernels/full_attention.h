@@ -1,20 +1,21 @@
 /* Attention in which each query sees all the keys of its sequence, as two matrix products. */
 
 #define ROUNDED(count) (((count) + LANES - 1) / LANES * LANES)
+#define FLOAT_PANEL (FLOAT_TILE_VECTORS * LANES)
 
 INLINE void multiply_columns(const int vectors, const float *const *a, const float *b, float *c, int64_t depth, int64_t width) {
-    floats sums[TILE_ROWS][TILE_VECTORS] = {0};
+    floats sums[FLOAT_TILE_ROWS][FLOAT_TILE_VECTORS] = {0};
     for (int64_t k = 0; k < depth; k++)
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        UNROLLED for (int r = 0; r < FLOAT_TILE_ROWS; r++)
             UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += a[r][k] * load(b + k * width + v * LANES);
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+    UNROLLED for (int r = 0; r < FLOAT_TILE_ROWS; r++)
         UNROLLED for (int v = 0; v < vectors; v++) store(c + r * width + v * LANES, sums[r][v]);
 }
 
-/* c = a b. a is TILE_ROWS rows of `depth`, b is [depth, width] and c is [TILE_ROWS, width], in whole vectors. */
+/* c = a b. a is FLOAT_TILE_ROWS rows of `depth`, b is [depth, width] and c is [FLOAT_TILE_ROWS, width], in whole vectors. */
 static void multiply_floats(const float *const *a, const float *b, float *c, int64_t depth, int64_t width) {
     int64_t at = 0;
-    for (; at + PANEL <= width; at += PANEL) multiply_columns(TILE_VECTORS, a, b + at, c + at, depth, width);
+    for (; at + FLOAT_PANEL <= width; at += FLOAT_PANEL) multiply_columns(FLOAT_TILE_VECTORS, a, b + at, c + at, depth, width);
     for (; at < width; at += LANES) multiply_columns(1, a, b + at, c + at, depth, width);
 }
 
@@ -35,9 +36,9 @@ INLINE float weigh(float *scores, int64_t count, float scale) {
 /* One head of one sequence. Rows hold `size` floats, and are `stride` apart. The result replaces q. */
 static int attend_head(float *q, const float *k, const float *v, int64_t queries, int64_t keys, int64_t size, int64_t stride) {
     int64_t wide_keys = ROUNDED(keys), wide_size = ROUNDED(size);
-    float *transposed = malloc(((size + TILE_ROWS) * wide_keys + (keys + TILE_ROWS) * wide_size) * sizeof(float));
+    float *transposed = malloc(((size + FLOAT_TILE_ROWS) * wide_keys + (keys + FLOAT_TILE_ROWS) * wide_size) * sizeof(float));
     if (!transposed) return 1;
-    float *scores = transposed + size * wide_keys, *values = scores + TILE_ROWS * wide_keys, *mixed = values + keys * wide_size;
+    float *scores = transposed + size * wide_keys, *values = scores + FLOAT_TILE_ROWS * wide_keys, *mixed = values + keys * wide_size;
     for (int64_t i = 0; i < size; i++) store(transposed + (i + 1) * wide_keys - LANES, spread(0));
     for (int64_t n = 0; n < keys; n++) {
         for (int64_t i = 0; i < size; i++) transposed[i * wide_keys + n] = k[n * stride + i];
@@ -45,14 +46,14 @@ static int attend_head(float *q, const float *k, const float *v, int64_t queries
         memcpy(values + n * wide_size, v + n * stride, size * sizeof(float));
     }
 
-    for (int64_t first = 0; first < queries; first += TILE_ROWS) {
-        int64_t count = MIN(TILE_ROWS, queries - first);
-        const float *rows[TILE_ROWS]; /* A short tile repeats its last row. */
-        float totals[TILE_ROWS];
-        for (int r = 0; r < TILE_ROWS; r++) rows[r] = q + (first + MIN(r, count - 1)) * stride;
+    for (int64_t first = 0; first < queries; first += FLOAT_TILE_ROWS) {
+        int64_t count = MIN(FLOAT_TILE_ROWS, queries - first);
+        const float *rows[FLOAT_TILE_ROWS]; /* A short tile repeats its last row. */
+        float totals[FLOAT_TILE_ROWS];
+        for (int r = 0; r < FLOAT_TILE_ROWS; r++) rows[r] = q + (first + MIN(r, count - 1)) * stride;
         multiply_floats(rows, transposed, scores, size, wide_keys);
         for (int r = 0; r < count; r++) totals[r] = weigh(scores + r * wide_keys, keys, 1 / sqrtf(size));
-        for (int r = 0; r < TILE_ROWS; r++) rows[r] = scores + MIN(r, count - 1) * wide_keys;
+        for (int r = 0; r < FLOAT_TILE_ROWS; r++) rows[r] = scores + MIN(r, count - 1) * wide_keys;
         multiply_floats(rows, values, mixed, keys, wide_size);
         for (int r = 0; r < count; r++)
             for (int64_t i = 0; i < size; i++) q[(first + r) * stride + i] = mixed[r * wide_size + i] * (1 / totals[r]);

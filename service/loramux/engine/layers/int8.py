@@ -5,6 +5,7 @@ stay in floating point. They are chosen once, at load, for the same reason that 
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from loramux.engine.kernels import Kernels, Struct
 from loramux.engine.layers.backend import Backend
 
 FLOAT_COLUMNS = 16  # as many as kernels/linear.h has room for
+_BELL_SPAN = 6.0  # the range of some hundreds of normal draws, in standard deviations
 
 
 def quantize_int8(weight: Tensor, bias: Tensor | None, sample: Tensor, backend: Backend) -> "Int8Matrix":
@@ -21,7 +23,7 @@ def quantize_int8(weight: Tensor, bias: Tensor | None, sample: Tensor, backend: 
     count = min(FLOAT_COLUMNS, weight.shape[1] // 8)
     columns = sample.float().abs().amax(0).topk(count).indices.sort().values
     if backend.kernels:
-        return KernelInt8(weight, bias, columns, backend.kernels)
+        return KernelInt8(weight, bias, columns, backend.kernels, sample)
     if backend.device.type == "cpu" and _onednn_works():
         return OneDnnInt8(weight, bias, columns)
     return IntMatmulInt8(weight, bias, columns)
@@ -30,14 +32,16 @@ def quantize_int8(weight: Tensor, bias: Tensor | None, sample: Tensor, backend: 
 class Int8Matrix:
     """What the three implementations share: everything but the layout of the codes and their product."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor, limit: int) -> None:
+    largest_code = 127
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor) -> None:
         self.outputs, self.inputs = weight.shape
         self.bias = bias
         self.columns = columns
         self.keep = weight.new_ones(self.inputs).index_fill_(0, columns, 0)
         self.float_weights = weight[:, columns].contiguous()  # [outputs, columns]
         rest = weight.float().contiguous() * self.keep
-        self.scales = (rest.abs().amax(1) / limit).clamp_(min=1e-30)
+        self.scales = self._choose_scales(rest).clamp_(min=1e-30)
         self.codes = rest.div_(self.scales[:, None]).round_().to(torch.int8)  # [outputs, inputs]
 
     @property
@@ -56,6 +60,9 @@ class Int8Matrix:
         y = F.linear(rows.index_select(1, self.columns), self.float_weights, self.bias).add_(product)
         return y.view(*x.shape[:-1], self.outputs)
 
+    def _choose_scales(self, weight: Tensor) -> Tensor:
+        return weight.abs().amax(1) / self.largest_code
+
     def _multiply(self, steps: Tensor) -> Tensor:
         """Whole numbers in [-127, 127] of [rows, inputs], times the scaled codes, as float32."""
         raise NotImplementedError
@@ -71,7 +78,7 @@ class IntMatmulInt8(Int8Matrix):
     """On `torch._int_mm`, which on CUDA wants sizes in multiples of 8 and more than 16 rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor) -> None:
-        super().__init__(weight, bias, columns, limit=127)
+        super().__init__(weight, bias, columns)
         self.codes = F.pad(self.codes, (0, -self.inputs % 8, 0, -self.outputs % 8))
 
     def _multiply(self, steps: Tensor) -> Tensor:
@@ -83,8 +90,10 @@ class IntMatmulInt8(Int8Matrix):
 class OneDnnInt8(Int8Matrix):
     """On oneDNN, with 7-bit weights, because 8 bits can saturate on processors without VNNI."""
 
+    largest_code = 63
+
     def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor) -> None:
-        super().__init__(weight, bias, columns, limit=63)
+        super().__init__(weight, bias, columns)
         self.codes = torch.ops.onednn.qlinear_prepack(self.codes, None)
         self._zero_points = torch.zeros(self.outputs, dtype=torch.long)
 
@@ -101,26 +110,34 @@ class OneDnnInt8(Int8Matrix):
 class KernelInt8(Int8Matrix):
     """On kernels/linear.h, which describes the layout."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor, kernels: Kernels) -> None:
-        super().__init__(weight, bias, columns, kernels.weight_limit)
-        assert len(columns) <= FLOAT_COLUMNS and self.inputs < 4 << 16  # A plan counts steps in 16 bits.
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        columns: Tensor,
+        kernels: Kernels,
+        sample: Tensor | None = None,
+    ) -> None:
+        assert len(columns) <= FLOAT_COLUMNS
+        self._kernels = kernels
+        self._input_span = (
+            _BELL_SPAN if sample is None else _span_of(sample.float().index_fill(1, columns, 0))
+        )
+        self.largest_byte = 255
+        super().__init__(weight, bias, columns)
         self._linear = kernels.linear
         width = kernels.panel_columns
         spare = -self.outputs % width
         panels = (self.outputs + spare) // width
-        codes = F.pad(self.codes, (0, -self.inputs % 4, 0, spare))
+        codes = F.pad(self.codes, (0, -self.inputs % kernels.run_inputs, 0, spare))
         self.codes = codes.view(panels, width, -1, 4).transpose(1, 2).contiguous()
         float_weights = F.pad(self.float_weights, (0, 0, 0, spare)).view(panels, width, len(columns))
         self.float_weights = float_weights.transpose(1, 2).contiguous()
-        steps = self.codes.shape[1]
-        self._plans = torch.empty((panels if kernels.plan_runs else 0, 2 + steps), dtype=torch.uint16)
-        if kernels.plan_runs:
-            kernels.plan_runs(self.codes.data_ptr(), self._plans.data_ptr(), panels, steps)
-            self.codes = _with_steps_in(self._plans[:, 2:].long(), self.codes)
         self.struct = Struct(
             self.inputs,
             self.outputs,
             len(columns),
+            self.largest_byte,
             self.codes,
             F.pad(self.scales, (0, spare)),
             codes.sum(1, dtype=torch.int32),
@@ -128,12 +145,7 @@ class KernelInt8(Int8Matrix):
             self.keep,
             columns,
             self.float_weights,
-            self._plans,
         )
-
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self._plans.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
@@ -145,19 +157,38 @@ class KernelInt8(Int8Matrix):
             raise MemoryError
         return y
 
+    def _choose_scales(self, weight: Tensor) -> Tensor:
+        """Where the kernel adds a run of products in 16 bits, inputs and codes have to share that range."""
+        finest = super()._choose_scales(weight)
+        run, limit = self._kernels.run_inputs, self._kernels.run_limit
+        if run * 255 * self.largest_code <= limit:
+            return finest
+        # [outputs, runs, steps, lanes, pair]. A lane's reach is the sum of its positive or its negative weights.
+        lanes = F.pad(weight, (0, -self.inputs % run)).view(self.outputs, -1, run // 4, 2, 2)
+        reach = (lanes.abs().sum((2, 4)) + lanes.sum((2, 4)).abs()).amax((1, 2)) / 2
+        # Each side's relative error is its span over its steps. The total is least where the two are equal.
+        weight_span = _typical_ratio(reach, weight)
+        self.largest_byte = min(max(round(math.sqrt(limit * self._input_span / weight_span)), 128), 255)
+        rounding = run // 4  # up to a half, for each of a lane's weights
+        return torch.maximum(finest, reach / (limit // self.largest_byte - rounding))
+
     def _plain_codes(self) -> Tensor:
-        codes = self.codes
-        if len(self._plans):
-            codes = _with_steps_in(self._plans[:, 2:].long().argsort(), codes)
-        return codes.transpose(1, 2).flatten(2).flatten(0, 1)[: self.outputs, : self.inputs]
+        return self.codes.transpose(1, 2).flatten(2).flatten(0, 1)[: self.outputs, : self.inputs]
 
     def _plain_float_weights(self) -> Tensor:
         return self.float_weights.transpose(1, 2).flatten(0, 1)[: self.outputs]
 
 
-def _with_steps_in(order: Tensor, codes: Tensor) -> Tensor:
-    """`order` is [panels, steps], and `codes` is [panels, steps, columns, 4]."""
-    return codes[torch.arange(len(codes))[:, None], order]
+def _span_of(x: Tensor) -> float:
+    """The range of a typical row of inputs, which always includes zero, over its root mean square."""
+    return _typical_ratio(x.amax(1).clamp(min=0) - x.amin(1).clamp(max=0), x)
+
+
+def _typical_ratio(sizes: Tensor, rows: Tensor) -> float:
+    """The median of each row's size over its root mean square. Rows of zeros say nothing."""
+    ratios = sizes * rows.shape[1] ** 0.5 / torch.linalg.vector_norm(rows, dim=1)
+    ratios = ratios[ratios.isfinite() & (ratios > 0)]
+    return ratios.median().item() if len(ratios) else _BELL_SPAN
 
 
 @functools.cache
