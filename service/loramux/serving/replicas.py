@@ -20,7 +20,7 @@ from loramux.errors import LoramuxError
 from loramux.gateway.wire import Peer, Trial
 from loramux.logs import lifecycle
 from loramux.serving.host import Engine, EngineHost
-from loramux.serving.peers import ActorPeer, ServeFleet, expose
+from loramux.serving.peers import ReplicaPeer, ServeFleet
 from loramux.serving.scaling import LOAD_METRIC
 from loramux.store.catalog import open_catalog
 from loramux.store.releases import Candidate
@@ -43,8 +43,9 @@ class EngineReplica:
             )  # So that a killed replica's files are swept too.
             loaded = await asyncio.to_thread(self._load, config, base, settings, engine)
         replica = serve.get_replica_context().replica_tag
-        self._host = EngineHost(base, replica, loaded, self._vault, ActorPeer.current())
-        expose(self._host)
+        peer = ReplicaPeer.current()
+        self._host = EngineHost(base, replica, loaded, self._vault, peer)
+        await peer.expose(self._host)
         facts = {
             name: getattr(loaded.info, name) for name in ("model", "quantization", "device", "weight_bytes")
         }
@@ -105,8 +106,9 @@ class GatewayReplica:
             self._vault = open_vault(config)
             fleets = {base: ServeFleet(handle) for base, handle in engines.items()}
             self._gateway = Gateway(config, self._catalog, self._vault, fleets)
-            expose(self._gateway)
-            await self._gateway.start(ActorPeer.current())
+            peer = ReplicaPeer.current()
+            await peer.expose(self._gateway)
+            await self._gateway.start(peer)
             # A replacement takes its share of connections as soon as it listens, so it finds engines first.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_ready(), _FIND_ENGINES_SECONDS)
