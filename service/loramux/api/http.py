@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+from typing import cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -19,6 +20,21 @@ class _Expecting(enum.Enum):
     NOTHING = enum.auto()
     HEADERS = enum.auto()
     BODY = enum.auto()
+
+
+class _HeadWithBody:
+    """One response's transport. A head that gives a length waits for the body: each write wakes the client."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._write, self.close, self.is_closing = transport.write, transport.close, transport.is_closing
+        self._head: bytes | None = None  # empty once there is none to hold
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and b"\r\ncontent-length: " in data:
+            self._head = data
+        else:
+            self._write(self._head + data if self._head else data)
+            self._head = b""
 
 
 class GuardedProtocol(HttpToolsProtocol):
@@ -85,6 +101,8 @@ class GuardedProtocol(HttpToolsProtocol):
         self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
         if self.cycle is not None:
             self._unanswered.append(self.cycle)
+            if self.scope["method"] != "HEAD":
+                self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
 
     def on_body(self, body: bytes) -> None:
         self._unframed_bytes = 0

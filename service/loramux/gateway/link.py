@@ -11,9 +11,9 @@ from loramux.gateway.wire import SILENCE_SECONDS, Envelope, Greeting, PeerLost, 
 from loramux.jobs import Delta, Done, Job
 
 _ENVELOPE_BYTES = 16 << 20
-# A call costs as much as several requests, and takes that time from the engine's cores. So under load, jobs wait
-# briefly for company. A lone caller's never do.
-_BUSY_SECONDS = 0.005  # after an envelope that had several
+# A call interrupts the engine, and takes its time from the engine's cores. So under load, jobs wait briefly for
+# company. A lone caller's never do.
+_BUSY_SECONDS = 0.005  # after an envelope, while several jobs are out
 
 
 class Ticket:
@@ -136,7 +136,7 @@ class Link:
             self._on_status(self, status, envelope.ping)
             if status is None:
                 return
-            if len(envelope.jobs) > 1:
+            if len(envelope.jobs) > 1 or len(self.tickets) > 4:
                 await asyncio.sleep(_BUSY_SECONDS)
 
     def _seal(self) -> Envelope:
