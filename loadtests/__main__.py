@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from loadtests import plots, report, runner
+from loadtests.adapters import SMOLLM
 from loadtests.arrivals import MAX_IN_FLIGHT
 from loadtests.options import Options
 from loadtests.scenarios import SCENARIOS
@@ -45,6 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--peers-only", action="store_true", help="leave loramux out, to tune a peer")
     add("--llama-server", type=path, help="llama.cpp's server, built for this processor")
     add("--llama-source", type=path, help="the folder that holds its convert_*_to_gguf.py scripts")
+    add("--decoder", default=SMOLLM, help="a Llama to generate with, by Hub id or folder (%(default)s)")
     add("--quantization", choices=["auto", "int8", "nf4", "none"], default="auto")
     add("--seconds", type=at_least(0.1, float), default=2.5, help="of each repeat (%(default)s)")
     add("--warm-up", type=at_least(0, float), default=0.5, help="seconds, before the repeats (%(default)s)")

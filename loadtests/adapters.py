@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import zlib
 from abc import ABC, abstractmethod
 from functools import cache, cached_property
 from pathlib import Path
@@ -117,12 +118,19 @@ class Classifiers(AdapterFamily):
 
 
 class Writers(AdapterFamily):
-    """Random adapters on SmolLM2's queries and values, strong enough that each writes its own text."""
+    """Random adapters on a Llama's queries and values, strong enough that each writes its own text."""
 
-    prefix, base, model = "writer", "smollm", SMOLLM
+    prefix, base = "writer", "decoder"
     head, task_type = "CausalLM", "CAUSAL_LM"
     instruction = ""  # goes before each prompt
     spread = 0.08  # the standard deviation of A and B
+
+    def __init__(self, store: Path, model: str) -> None:
+        super().__init__(store)
+        self.model = model
+        self.prefix += (
+            f"-{zlib.crc32(model.encode()):08x}"  # Files and uploads outlive a run, under their names.
+        )
 
     def layers(self, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
         """The inputs and outputs of each adapted layer, by name."""
@@ -162,7 +170,7 @@ class Writers(AdapterFamily):
 class Translators(Writers):
     """The same on T5."""
 
-    prefix, base, model = "translator", "t5", T5
+    prefix, base = "translator", "t5"
     head, task_type = "Seq2SeqLM", "SEQ_2_SEQ_LM"
     instruction = "translate English to German: "
     spread = 0.06

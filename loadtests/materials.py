@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from loadtests import answers, references
-from loadtests.adapters import BERT, EXAMPLES, SMOLLM, Classifiers, Translators, Writers
+from loadtests.adapters import BERT, EXAMPLES, T5, Classifiers, Translators, Writers
 from loadtests.datasets import read_banking77
 from loadtests.options import Options
 from loadtests.peft_models import load_tokenizer
@@ -36,7 +36,7 @@ class Materials:
         self.store = options.work_folder("adapters")
         self.references = options.work_folder("references")
         self.classifiers = Classifiers(self.store, "intent", "bert", BERT, EXAMPLES / "banking77")
-        self.writers, self.translators = Writers(self.store), Translators(self.store)
+        self.writers, self.translators = Writers(self.store, options.decoder), Translators(self.store, T5)
         self._questions: dict[tuple[str, Length], list[Question]] = {}
 
     @cached_property
@@ -47,13 +47,13 @@ class Materials:
 
     @cached_property
     def prose(self) -> list[int]:
-        """The questions as one stream of SmolLM2's tokens. ASCII only, so that any slice decodes."""
+        """The questions as one stream of the decoder's tokens. ASCII only, so that any slice decodes."""
         text = " ".join(text.strip() for text in self.texts if text.isascii())
-        return load_tokenizer(SMOLLM)(text, verbose=False).input_ids
+        return load_tokenizer(self.options.decoder)(text, verbose=False).input_ids
 
     def passage(self, tokens: int, generator: np.random.Generator) -> str:
         start = generator.integers(len(self.prose) - tokens)
-        return load_tokenizer(SMOLLM).decode(self.prose[start : start + tokens])
+        return load_tokenizer(self.options.decoder).decode(self.prose[start : start + tokens])
 
     def questions(self, family: Classifiers, length: Length) -> list[Question]:
         if (key := (family.prefix, length)) not in self._questions:

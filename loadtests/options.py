@@ -12,6 +12,7 @@ class Options:
     data: Path
     work: Path
     out: Path
+    decoder: str
     quantization: str
     seconds: float
     warm_up: float

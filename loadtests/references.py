@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from loadtests.adapters import BERT, EXAMPLES, SMOLLM, Classifiers, Writers, checkpoint, read_json
+from loadtests.adapters import BERT, EXAMPLES, Classifiers, Writers, checkpoint, read_json
 from loadtests.answers import Entity
 from loadtests.peft_models import label_probabilities, load_base, load_tokenizer, with_adapters
 
@@ -73,19 +73,19 @@ def entities(folder: Path, texts: Sequence[str]) -> list[set[Entity]]:
     return [set(map(tuple, row)) for row in _remembered(folder, BERT, adapter, texts, compute)]
 
 
-def logprobs(folder: Path, passages: list[list[int]]) -> list[float]:
-    """Of every token but each passage's first, under the bare SmolLM2."""
+def logprobs(folder: Path, decoder: str, passages: list[list[int]]) -> list[float]:
+    """Of every token but each passage's first, with no adapter."""
 
     @torch.inference_mode()
     def compute() -> list[float]:
-        model = load_base(SMOLLM, "CausalLM", torch.float32)
+        model = load_base(decoder, "CausalLM", torch.float32)
         values = []
         for ids in map(torch.tensor, passages):
             scores = model(ids[None]).logits[0, :-1].log_softmax(-1)
             values += scores.gather(1, ids[1:, None]).flatten().tolist()
         return values
 
-    return _remembered(folder, SMOLLM, None, passages, compute)
+    return _remembered(folder, decoder, None, passages, compute)
 
 
 @cache

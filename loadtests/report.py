@@ -50,7 +50,7 @@ def load_cells(measurement: Measurement) -> list[str]:
 
 def targets(options: Options, results: Results) -> str:
     settings = (
-        f"Quantization `{options.quantization}`; {options.repeats} × {options.seconds:g} s "
+        f"Decoder {options.decoder}; quantization `{options.quantization}`; {options.repeats} × {options.seconds:g} s "
         f"after {options.warm_up:g} s of warm-up."
     )
     rows = map(target_cells, target_rows(options, results))

@@ -1,5 +1,6 @@
 """Runs the chosen scenarios, one system at a time, so that no system shares the machine with another."""
 
+import os
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from loadtests import hardware, peft_models, report
-from loadtests.adapters import BERT, SMOLLM, T5
+from loadtests.adapters import BERT, T5
 from loadtests.bench import Bench, say
 from loadtests.options import Options
 from loadtests.results import LORAMUX, Results
@@ -22,11 +23,10 @@ from loadtests.tiny_bert import tiny_classifiers
 
 
 def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
-    """`base` is "bert", "smollm", "t5" or "tiny", with a quantization after a hyphen if it must have that one."""
+    """`base` is "bert", "decoder", "t5" or "tiny", with a quantization after a hyphen if it must have that one."""
     name, _, quantization = base.partition("-")
-    model = {"bert": BERT, "smollm": SMOLLM, "t5": T5}.get(name) or tiny_classifiers(
-        bench.materials.store
-    ).model
+    models = {"bert": BERT, "decoder": bench.options.decoder, "t5": T5}
+    model = models.get(name) or tiny_classifiers(bench.materials.store).model
     settings: dict[str, Any] = {"model": model} | ({"quantization": quantization} if quantization else {})
     if (server, base) == ("small-cache", "bert"):
         room = bench.options.many_adapters // 10
@@ -39,6 +39,21 @@ async def start_peft(name: str) -> AsyncIterator[System]:
     tuned = name == "peft-tuned"
     yield Peft(name, peft_models.fastest_dtype() if tuned else torch.float32, sort_by_length=tuned)
     peft_models.load_base.cache_clear()
+
+
+@asynccontextmanager
+async def kept_apart(starting: AbstractAsyncContextManager[System]) -> AsyncIterator[System]:
+    """The load generator gets one core to itself, and the server inherits all the others."""
+    cores = os.sched_getaffinity(0)
+    if len(cores) < 2:
+        raise RuntimeError("Keeping the load generator apart takes two cores.")
+    try:
+        os.sched_setaffinity(0, cores - {max(cores)})
+        async with starting as system:
+            os.sched_setaffinity(0, {max(cores)})
+            yield system
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def start_peer(bench: Bench, name: str) -> AbstractAsyncContextManager[System]:
@@ -89,5 +104,7 @@ async def run(options: Options) -> Results:
             base: base_settings(bench, server, base) for scenario in scenarios for base in scenario.bases
         }
         starting = loramux.start(options, server, bases, idle=server == "idle")
-        await run_on(bench, f"loramux ({server})", starting, scenarios)
+        await run_on(
+            bench, f"loramux ({server})", kept_apart(starting) if server == "apart" else starting, scenarios
+        )
     return bench.results

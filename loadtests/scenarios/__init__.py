@@ -7,6 +7,7 @@ from loadtests.scenarios import (
     generation,
     many_adapters,
     memory,
+    overload,
     translation,
     transport,
 )
@@ -33,7 +34,8 @@ SCENARIOS = {
         memory.GROWTH,
         fairness.FLOOD,
         fairness.SHARES,
-        fairness.OVERLOADED,
+        overload.SHARED_CORES,
+        overload.APART,
         accuracy.ACCURACY,
     )
 }

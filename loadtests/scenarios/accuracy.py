@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from loadtests import answers, references
-from loadtests.adapters import EXAMPLES, SMOLLM, adapter_files
+from loadtests.adapters import EXAMPLES, adapter_files
 from loadtests.bench import Bench
 from loadtests.datasets import read_banking77, read_iob2
 from loadtests.peft_models import load_tokenizer
@@ -65,15 +66,15 @@ async def check_entities(bench: Bench, tenant: Tenant) -> dict[str, float]:
 
 async def check_perplexity(bench: Bench, tenant: Tenant) -> dict[str, float]:
     text = " ".join(sentence.text for sentence in read_iob2(bench.options.universal_ner))
-    ids = load_tokenizer(SMOLLM)(text, verbose=False).input_ids
+    ids = load_tokenizer(bench.options.decoder)(text, verbose=False).input_ids
     starts = spread(range(0, len(ids) - PASSAGE_TOKENS, PASSAGE_TOKENS), PASSAGES)
     passages = [ids[start : start + PASSAGE_TOKENS] for start in starts]
     served = []
     for passage in passages:
-        body = {"model": "smollm", "prompt": passage, "max_tokens": 0, "echo": True, "logprobs": 0}
+        body = {"model": "decoder", "prompt": passage, "max_tokens": 0, "echo": True, "logprobs": 0}
         [choice] = (await tenant.post("/v1/completions", body)).json()["choices"]
         served += choice["logprobs"]["token_logprobs"][1:]
-    expected = references.logprobs(bench.materials.references, passages)
+    expected = references.logprobs(bench.materials.references, bench.options.decoder, passages)
     if len(served) != len(expected):
         raise RuntimeError(f"{len(served)} log probabilities came, not {len(expected)}.")
     return {"count": len(served), "served": answers.perplexity(served), "fp32": answers.perplexity(expected)}
@@ -82,8 +83,9 @@ async def check_perplexity(bench: Bench, tenant: Tenant) -> dict[str, float]:
 async def measure(bench: Bench, tenant: Tenant) -> None:
     bench.results.figures["accuracy"] = {
         "quantization": {
-            base: tenant.get(f"/v1/models/{base}")["quantization"] for base in ("bert", "smollm")
+            base: tenant.get(f"/v1/models/{base}")["quantization"] for base in ("bert", "decoder")
         },
+        "decoder": Path(bench.options.decoder).name,
         "banking77": await check_banking77(bench, tenant),
         "entities": await check_entities(bench, tenant),
         "perplexity": await check_perplexity(bench, tenant),
@@ -98,7 +100,7 @@ def score_row(work: str, scores: dict[str, float]) -> Row:
 
 def rows(results: Results) -> list[Row]:
     figures = results.figures["accuracy"]
-    bert, smollm = figures["quantization"]["bert"], figures["quantization"]["smollm"]
+    bert, decoder = figures["quantization"]["bert"], figures["quantization"]["decoder"]
     intents, entities, perplexity = figures["banking77"], figures["entities"], figures["perplexity"]
     return [
         score_row(f"Banking77 accuracy, {intents['count']:,} questions, {bert}", intents),
@@ -112,7 +114,7 @@ def rows(results: Results) -> list[Row]:
         ),
         score_row(f"Universal NER F1, {entities['count']:,} sentences, {bert}", entities),
         Row(
-            f"SmolLM2 perplexity, {perplexity['count']:,} tokens, {smollm}",
+            f"Perplexity of {figures['decoder']}, {perplexity['count']:,} tokens, {decoder}",
             "within 2% of fp32",
             f"{perplexity['served']:.2f} against {perplexity['fp32']:.2f}",
             abs(perplexity["served"] / perplexity["fp32"] - 1),
@@ -127,5 +129,5 @@ ACCURACY = Scenario(
     about="Banking77, Universal NER and perplexity against fp32",
     measure=measure,
     rows=rows,
-    bases=("bert", "smollm"),
+    bases=("bert", "decoder"),
 )

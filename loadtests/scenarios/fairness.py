@@ -1,4 +1,4 @@
-"""Tenants in competition: a flood against a quiet tenant, weights of 3 and 1, and five times capacity."""
+"""Tenants in competition: a flood against a quiet tenant, and weights of 3 and 1."""
 
 import asyncio
 from dataclasses import replace
@@ -7,7 +7,6 @@ from loadtests import arrivals
 from loadtests.bench import Bench
 from loadtests.results import Results, Row, Target, compare
 from loadtests.scenarios.base import Scenario
-from loadtests.scenarios.classification import capacity
 from loadtests.stats import Run
 from loadtests.systems.loramux import Tenant
 from loadtests.workloads import Case
@@ -19,7 +18,6 @@ FLOODS = {
     "generation": Case(task="generate", adapters=1, in_flight=128, new_tokens=16),  # twice what runs at once
 }
 SETTLE_SECONDS = 1.0  # for queues to fill, before anything is counted
-OVERLOAD = 5
 
 
 def window(bench: Bench) -> tuple[float, float]:
@@ -91,46 +89,11 @@ def weight_rows(results: Results) -> list[Row]:
     return [row]
 
 
-async def measure_overload(bench: Bench, tenant: Tenant) -> None:
-    start, end = window(bench)
-    usual = await capacity(bench, tenant)
-    # With more in flight, batches are fuller and the rate may be higher. The peak is the better of the two.
-    deep = await bench.ready(tenant, Case(in_flight=SATURATING.in_flight))
-    deep_run = await bench.timed(tenant, deep.run(bench.options.seconds))
-    peak = max(usual, bench.record("overload/peak", tenant, [deep_run], deep.case).requests_per_second)
-    flood = await bench.ready(tenant, Case(rate=OVERLOAD * peak))
-    run = await bench.timed(tenant, flood.run(end))
-    summary = bench.record("overload/flood", tenant, [run], flood.case)
-    bench.results.figures["overload"] = {
-        "peak": peak,
-        "completed": len(run.answered_between(start, end)) / (end - start),
-        "refused_share": summary.outcomes.get("refused", 0) / len(run.samples),
-        "faults": summary.faults,
-    }
-
-
-def overload_rows(results: Results) -> list[Row]:
-    figures = results.figures["overload"]
-    row = Row(
-        f"Poisson arrivals at {OVERLOAD}× capacity ({figures['refused_share']:.0%} refused with 429)",
-        "90% of the peak rate completed",
-        f"{figures['completed']:,.1f} against {figures['peak']:,.1f} requests/s",
-        figures["completed"] / figures["peak"],
-        Target("at least", 0.9),
-        "{:.0%}",
-        f"{figures['faults']} wrong or failed" if figures["faults"] else "",
-    )
-    return [row]
-
-
 FLOOD = Scenario(
     name="flood",
     about="a quiet tenant's latency while another floods",
     measure=measure_flood,
     rows=flood_rows,
-    bases=("bert", "smollm"),
+    bases=("bert", "decoder"),
 )
 SHARES = Scenario(name="shares", about="tenants of weight 3 and 1", measure=measure_weights, rows=weight_rows)
-OVERLOADED = Scenario(
-    name="overload", about="five times capacity", measure=measure_overload, rows=overload_rows
-)

@@ -113,7 +113,7 @@ STREAMS = Scenario(
     about="16 streams on 16 adapters, then Poisson arrivals at half that rate",
     measure=measure_streams,
     rows=partial(rows_against_peers, "generate", "16 streams, 16 adapters, 32 tokens in, 64 out", (3, 3, 2)),
-    bases=("smollm",),
+    bases=("decoder",),
     peers=PEERS,
 )
 ONE_STREAM = Scenario(
@@ -121,7 +121,7 @@ ONE_STREAM = Scenario(
     about="one stream",
     measure=measure_one_stream,
     rows=partial(rows_against_peers, "generate-one", "One stream, 32 tokens in, 64 out", (2, 2, None)),
-    bases=("smollm",),
+    bases=("decoder",),
     peers=PEERS,
 )
 LONG_PROMPTS = Scenario(
@@ -129,7 +129,7 @@ LONG_PROMPTS = Scenario(
     about="prompts of 100 to 500 tokens",
     measure=measure_long_prompts,
     rows=partial(rows_against_peers, "generate-long", "4 streams, 100 to 500 tokens in, 64 out", (None,) * 3),
-    bases=("smollm",),
+    bases=("decoder",),
     peers=PEERS,
 )
 SECOND_TURN = Scenario(
@@ -137,5 +137,5 @@ SECOND_TURN = Scenario(
     about="the prefix cache, on a 1,000-token chat",
     measure=measure_second_turn,
     rows=second_turn_rows,
-    bases=("smollm",),
+    bases=("decoder",),
 )

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import transformers
 
 from loadtests import arrivals
-from loadtests.adapters import BERT, SMOLLM, checkpoint
+from loadtests.adapters import BERT, checkpoint
 from loadtests.bench import Bench
 from loadtests.results import Results, Row, Target, spoiled_by
 from loadtests.scenarios.base import Scenario
@@ -19,7 +20,6 @@ from loadtests.tiny_bert import tiny_classifiers
 from loadtests.workloads import Case
 
 MIB = 2**20
-HEADS = {"bert": (BERT, "MaskedLM"), "smollm": (SMOLLM, "CausalLM")}
 WEIGHT_SHARES = {"int8": 0.45, "nf4": 0.35}
 SOAK_PARTS = 20  # memory is read after each; the first is warm-up
 FLAT = 0.01  # of the server's memory
@@ -33,24 +33,25 @@ def fp32_bytes(model: str, head: str) -> int:
 
 
 async def measure_weights(bench: Bench, tenant: Tenant) -> None:
+    models = (("bert", BERT, "MaskedLM"), ("decoder", bench.options.decoder, "CausalLM"))
     bench.results.figures["weights"] = {
-        base: {"fp32": fp32_bytes(*HEADS[base])}
+        Path(model).name: {"fp32": fp32_bytes(model, head)}
         | {kind: tenant.get(f"/v1/models/{base}-{kind}")["weight_bytes"] for kind in WEIGHT_SHARES}
-        for base in HEADS
+        for base, model, head in models
     }
 
 
 def weight_rows(results: Results) -> list[Row]:
     return [
         Row(
-            f"Weights of {HEADS[base][0].split('/')[1]}, {kind}",
+            f"Weights of {model}, {kind}",
             f"at most {share:.0%} of fp32's",
             f"{sizes[kind] / MIB:,.0f} against {sizes['fp32'] / MIB:,.0f} MiB",
             sizes[kind] / sizes["fp32"],
             Target("at most", share),
             "{:.1%}",
         )
-        for base, sizes in results.figures["weights"].items()
+        for model, sizes in results.figures["weights"].items()
         for kind, share in WEIGHT_SHARES.items()
     ]
 
@@ -163,7 +164,7 @@ WEIGHTS = Scenario(
     measure=measure_weights,
     rows=weight_rows,
     server="weights",
-    bases=tuple(f"{base}-{kind}" for base in HEADS for kind in WEIGHT_SHARES),
+    bases=tuple(f"{base}-{kind}" for base in ("bert", "decoder") for kind in WEIGHT_SHARES),
 )
 RESIDENT_ADAPTERS = Scenario(
     name="adapter-memory",

@@ -35,7 +35,7 @@ def convert_all(options: Options, family: Writers) -> tuple[Path, list[Path]]:
     assert options.llama_source
     folder, base = options.work_folder("gguf"), checkpoint(family.model)
     script = options.llama_source / "convert_hf_to_gguf.py"
-    model = convert(script, base, folder / f"{family.base}.gguf", "--outtype", "q8_0")
+    model = convert(script, base, folder / f"{family.prefix}.gguf", "--outtype", "q8_0")
     script = options.llama_source / "convert_lora_to_gguf.py"
     arguments = ("--base", base, "--outtype", "f32")
     return model, [
