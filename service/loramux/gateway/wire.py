@@ -2,7 +2,7 @@
 
 A message between processes costs about as much as the rest of a request, and takes the GIL from the engine's
 step loop. So each side keeps at most one message in flight, and whatever gathers meanwhile goes in the next.
-A lone job leaves at once, busy times fill envelopes with no timer, and order is kept.
+A lone job leaves at once, busy times fill envelopes, and order is kept.
 
     gateway                                    engine replica
        ── connect, to every replica ────────►  opens a session, unless it has one
