@@ -20,7 +20,8 @@ Products come in 16 bits, and widening them to 32 costs a second multiplication.
 up in 16 bits: those of inputs 0, 1, 4, 5... in one lane, and those of 2, 3, 6, 7... in the next. layers/int8.py
 scales the codes so that no input can overflow a lane. */
 INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t stride,
-                         const int8_t *codes, int64_t count) {
+                         const int8_t *codes, int64_t count, Ahead ahead) {
+    for (int64_t line = 0; line < ahead.lines; line++) __builtin_prefetch(ahead.from + line * LINE_BYTES);
     for (int64_t k = 0; k < count; k += RUN_INPUTS, codes += RUN_INPUTS * PANEL) {
         __m256i fours[RUN_INPUTS / 4];
         UNROLLED for (int n = 0; n < RUN_INPUTS / 4; n++) fours[n] = (__m256i)spread_four(bytes + k + 4 * n);

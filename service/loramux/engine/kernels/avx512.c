@@ -13,8 +13,13 @@
 
 /* sums += `rows` rows of `count` unsigned bytes, `stride` apart, times a panel's codes for them. */
 INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t stride,
-                         const int8_t *codes, int64_t count) {
-    for (int64_t k = 0; k < count; k += 4, codes += 4 * PANEL) {
+                         const int8_t *codes, int64_t count, Ahead ahead) {
+    /* A tile is long, so its fetches are spread over it: at most a line for every four inputs. If that cannot cover
+       its share, the tiles are few and memory is the limit. Then the processor's own fetching does better. */
+    int64_t pace = (4 * ahead.lines * LINE_BYTES + count - 1) / count;
+    if (pace > LINE_BYTES) pace = 0;
+    for (int64_t k = 0; k < count; k += 4, codes += 4 * PANEL, ahead.from += pace) {
+        __builtin_prefetch(ahead.from);
         __m512i weights[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[v] = (__m512i)((const ints *)codes)[v];
         UNROLLED for (int r = 0; r < rows; r++) {

@@ -2,7 +2,6 @@
 
 #define BLOCK_ROWS 312 /* whose bytes stay in cache while the panels pass; a multiple of TILE_ROWS */
 #define MAX_FLOAT_COLUMNS 16
-#define LINE_BYTES 64
 #define DEPTH(inputs) (((inputs) + RUN_INPUTS - 1) / RUN_INPUTS * RUN_INPUTS)
 
 const int64_t panel_columns = PANEL, run_inputs = RUN_INPUTS, run_limit = RUN_LIMIT;
@@ -54,7 +53,7 @@ static void quantize_row(const Weight *w, const float *x, uint8_t *bytes, Row *r
 /* One panel of `rows` rows, over the inputs from `from` to `to`. `carried` holds the sums from one slice to the next.
    `rows` is a constant wherever this is inlined, so the loops over it unroll. */
 INLINE void multiply_tile(const Weight *w, int64_t panel, int64_t from, int64_t to, const int rows, const uint8_t *bytes,
-                          const Row *x, ints carried[][TILE_VECTORS], float *y) {
+                          const Row *x, ints carried[][TILE_VECTORS], float *y, Ahead ahead) {
     int64_t depth = DEPTH(w->inputs), first = panel * PANEL;
     ints sums[TILE_ROWS][TILE_VECTORS];
     if (from) {
@@ -63,7 +62,7 @@ INLINE void multiply_tile(const Weight *w, int64_t panel, int64_t from, int64_t 
         EACH_SUM sums[r][v] = -x[r].zero * *(const ints *)(w->code_sums + first + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(y + r * w->outputs + first, 1);
     }
-    add_products(sums, rows, bytes + from, depth, w->codes + first * depth + from * PANEL, to - from);
+    add_products(sums, rows, bytes + from, depth, w->codes + first * depth + from * PANEL, to - from, ahead);
     if (to < depth) {
         EACH_SUM carried[r][v] = sums[r][v];
         return;
@@ -86,17 +85,16 @@ INLINE void multiply_tile(const Weight *w, int64_t panel, int64_t from, int64_t 
 
 /* One panel of at most BLOCK_ROWS rows. */
 static void multiply_panel(const Weight *w, int64_t panel, int64_t rows, const uint8_t *bytes, const Row *x, float *y) {
-    /* Each row fetches its share of a later slice, so that memory is read while the rows compute. Few rows take short
+    /* Each tile fetches its share of a later slice, so that memory is read while the rows compute. Few rows take short
        slices, because many fetches at once would stall them. */
     int64_t depth = DEPTH(w->inputs), slice = SLICE_INPUTS ? MIN(SLICE_INPUTS, rows * RUN_INPUTS) : depth;
-    int64_t lines = SLICE_INPUTS ? (slice * PANEL / LINE_BYTES + rows - 1) / rows : 0;
+    int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, lines = (slice * PANEL / LINE_BYTES + tiles - 1) / tiles;
     ints carried[BLOCK_ROWS][TILE_VECTORS] __attribute__((aligned(LINE_BYTES)));
     for (int64_t from = 0; from < depth; from += slice) {
         int64_t to = MIN(depth, from + slice);
-        const int8_t *later = w->codes + (panel * depth + from + MAX(slice, 4 * RUN_INPUTS)) * PANEL;
-        for (int64_t r = 0; r < rows; r += TILE_ROWS) {
-            for (int64_t line = 0; line < lines; line++, later += LINE_BYTES) __builtin_prefetch(later);
-#define TILE(count) multiply_tile(w, panel, from, to, MIN(count, TILE_ROWS), bytes + r * depth, x + r, carried + r, y + r * w->outputs)
+        Ahead ahead = {w->codes + (panel * depth + from + MAX(slice, 4 * RUN_INPUTS)) * PANEL, lines};
+        for (int64_t r = 0; r < rows; r += TILE_ROWS, ahead.from += lines * LINE_BYTES) {
+#define TILE(count) multiply_tile(w, panel, from, to, MIN(count, TILE_ROWS), bytes + r * depth, x + r, carried + r, y + r * w->outputs, ahead)
             switch (TILE_ROWS > 1 ? MIN(TILE_ROWS, rows - r) : 1) {
             case 1: TILE(1); break;
             case 2: TILE(2); break;

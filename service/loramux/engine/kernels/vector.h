@@ -9,10 +9,17 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define LINE_BYTES 64
 #define PANEL (TILE_VECTORS * LANES) /* output columns that one tile of a product computes */
 
 typedef float floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+
+/* Cache lines that a later tile needs, to be fetched while this one computes. */
+typedef struct {
+    const int8_t *from;
+    int64_t lines;
+} Ahead;
 
 INLINE float lane_sum(floats v);
 INLINE floats larger(floats a, floats b);
