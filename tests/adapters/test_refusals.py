@@ -108,6 +108,7 @@ FAULTS = {
     "a huge pattern": (setting(rank_pattern={"((a{999}){999}){999}": 4}), "too long"),
     "a broken pattern": (setting(alpha_pattern={"(": 4}), "invalid"),
     "NaN alpha": (setting(lora_alpha=float("nan")), "lora_alpha"),
+    "overflow once scaled": (add(f"{QUERY}.lora_B.weight", torch.full((64, 4), 3e38)), "Once scaled"),
     "broken JSON": (write("adapter_config.json", b"{"), "not valid JSON"),
     "deep JSON": (write("adapter_config.json", b"[" * 100_000), "not valid JSON"),
     "too few labels": (write("config.json", {"id2label": {"0": "a"}}), "1 labels.*has 3"),

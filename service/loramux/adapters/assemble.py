@@ -11,14 +11,16 @@ from loramux.errors import InvalidAdapter
 
 
 def assemble(draft: Draft, head: str | None) -> Adapter:
-    adapter = Adapter(prompt=draft.prompt, prefix=draft.prefix, head=head)
+    """The adapter shares no memory with the draft, whose tensors may be views of a mapped file."""
+    projection = None
     if head:
         name = draft.heads[head].projection
         last = _folded(draft, name)
         bias = last.get("bias", torch.zeros(len(last["weight"])))
-        adapter.projection = torch.cat([last["weight"], bias[:, None]], dim=1)
+        projection = torch.cat([last["weight"], bias[:, None]], dim=1)
         del draft.edits[name]
 
+    edits = {}
     for name, edit in draft.edits.items():
         if "weight" in edit.parameters:
             edit = Edit(parameters=_folded(draft, name))
@@ -26,9 +28,15 @@ def assemble(draft: Draft, head: str | None) -> Adapter:
             change = edit.parameters.pop("bias") - draft.layers[name].read("bias")
             change = change if edit.out_scale is None else change * edit.out_scale
             edit.shift = change if edit.shift is None else edit.shift + change
-        adapter.edits[name] = edit
-    adapter.low_rank = _take_low_rank(draft, adapter.edits)
-    adapter.edits = {name: edit for name, edit in adapter.edits.items() if edit.parameters or edit.terms()}
+        edits[name] = edit
+    low_rank = _take_low_rank(draft, edits)
+    edits = {name: edit for name, edit in edits.items() if edit.parameters or edit.terms()}
+
+    borrowed = Adapter(edits=edits, prompt=draft.prompt, prefix=draft.prefix, head=head)
+    adapter = borrowed.converted(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+    # These are new already. Copying them would leave holes of their size between resident adapters, which malloc
+    # keeps: up to a third more memory.
+    adapter.low_rank, adapter.projection = low_rank, projection
     adapter.embedding_rows = _embedding_rows(draft)
     return adapter
 

@@ -55,11 +55,8 @@ def load_adapter(
         classifier.refuse_untrained(draft, head)
 
     notices = _notices(draft, shadowed)
-    # Copies, because a tensor may be a view of the mapped file.
-    adapter = assemble(draft, head).converted(
-        lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
-    )
-    if not all(tensor.isfinite().all() for tensor in adapter.tensors()):
+    adapter = assemble(draft, head)
+    if not all(_is_finite(tensor) for tensor in adapter.tensors()):
         raise InvalidAdapter("Once scaled, the adapter's weights hold NaN or Inf. Check `lora_alpha`.")
 
     model_config = files.read_json(folder / files.MODEL_CONFIG)
@@ -83,6 +80,11 @@ def load_adapter(
             "If you added tokens, save the tokenizer beside the adapter."
         )
     return Loaded(adapter, peft_type.upper(), notices, draft, tensors, model_config)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """By its extremes, since `isfinite` would make a temporary of its size. A NaN anywhere makes both NaN."""
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def _usable_heads(base: Blueprint) -> dict[str, HeadPlan]:
