@@ -66,7 +66,9 @@ class Call:
         return json_format.ParseDict(dict(content), self._method.response())
 
     async def confirm_connected(self) -> None:
-        """`read` also gives None when the call was cancelled, but then nothing can be sent."""
+        """`read` also gives None once the call is late or cancelled, but then nothing can be sent."""
+        if self.context.time_remaining() == 0:
+            raise DeadlineExceeded("The deadline passed while the request was being read.")
         try:
             await self.context.send_initial_metadata(())
         except grpc.aio.BaseError:
@@ -159,6 +161,7 @@ class Service:
             caller.require(self._scope)
             request = await call.read()
             if request is None:
+                await call.confirm_connected()
                 raise InvalidInput("The call ended without a request message.")
         except Exception as error:
             if method.task is not None:
