@@ -70,22 +70,20 @@ def test_missed_deadlines_leave_no_trace(zoo):
     def patient(_: int) -> str:
         return zoo.post("writer", "text-generation", PROMPT, max_new_tokens=2)[0]["generated_text"]
 
-    def hasty(number: int) -> bool:
+    def hasty(number: int) -> int | StatusCode:
         if number % 2:
             body = {"inputs": PROMPT, "parameters": LONG}
             url = "/v1/models/writer/text-generation"
-            return (
-                zoo.tenant.http.post(url, json=body, headers={"x-request-timeout": "0.01"}).status_code == 504
-            )
+            return zoo.tenant.http.post(url, json=body, headers={"x-request-timeout": "0.01"}).status_code
         with pytest.raises(grpc.RpcError) as raised:
             zoo.rpc.send(
                 "Generate", [pb.GenerateRequest(model="writer", prompt=PROMPT, parameters=LONG)], 0.01
             )
-        return raised.value.code() == StatusCode.DEADLINE_EXCEEDED
+        return raised.value.code()
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(patient, range(100))) == [expected] * 100
-        assert all(pool.map(hasty, range(100)))
+        assert list(pool.map(hasty, range(100))) == [StatusCode.DEADLINE_EXCEEDED, 504] * 50
         assert list(pool.map(patient, range(100))) == [expected] * 100
 
 

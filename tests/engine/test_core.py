@@ -127,6 +127,20 @@ def test_a_stream_survives_its_adapter_being_deleted_and_crowded(bases, adapters
         assert engine.engine.take_stats().adapter_bytes == 0
 
 
+def test_a_cancelled_job_makes_room_before_the_step_ends(engines):
+    engine = engines("llama", max_queued_tokens=100)  # room for one generation
+    with engine.paused():
+        dead = engine.start("text-generation", "hello", max_new_tokens=2)
+        for _ in range(2):
+            engine.engine.cancel(dead.job.id)
+        live, extra = (engine.start("text-generation", "hello", max_new_tokens=2) for _ in range(2))
+    with pytest.raises(errors.Cancelled):
+        dead.done()
+    with pytest.raises(errors.Overloaded):
+        extra.done()
+    assert live.result() == engine.ask("text-generation", "hello", max_new_tokens=2)
+
+
 def test_a_repeated_prompt_is_run_once_for_each_tenant(engines):
     engine, prompt = engines("llama", max_batch_tokens=512), list(range(10, 210))
     texts, computed = set(), []

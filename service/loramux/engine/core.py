@@ -82,8 +82,14 @@ class Engine:
             self._cache.acquire(request.owner, functools.partial(self._on_text_thread, self._plan, request))
 
     def cancel(self, job_id: str) -> None:
-        if request := self._requests.get(job_id):
-            self._post(self._end, request, Cancelled("The caller left."))
+        """Frees the job's room at once, or during a long step dead jobs would get live ones refused."""
+        with self._lock:
+            request = self._requests.get(job_id)
+            if request is None or request.cancelled:
+                return
+            request.cancelled = True
+            self._admission.leave(request.job, request.cost)
+        self._post(self._end, request, Cancelled("The caller left."))
 
     def admit(
         self, source: Path, destination: Path, task: str | None, labels: Sequence[str] | None
@@ -259,7 +265,8 @@ class Engine:
         with self._lock:
             if self._requests.pop(request.job.id, None) is None:
                 return
-            self._admission.leave(request.job, request.cost)
+            if not request.cancelled:
+                self._admission.leave(request.job, request.cost)
         request.ended = True
         if request.enqueued:
             if request.unfinished:

@@ -28,6 +28,7 @@ class Request:
     sequences: list["Sequence"] = field(default_factory=list)
     unfinished: int = 0
     enqueued: bool = False  # planning is over, and the loop's thread has it
+    cancelled: bool = False  # its room in the queue is given back, though it may not have ended yet
     ended: bool = False
 
     @property

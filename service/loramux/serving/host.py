@@ -128,11 +128,11 @@ class EngineHost:
         if session is None:
             return None
         session.heard_at = time.monotonic()
-        for payload in envelope.jobs:
-            self._submit(session, pickle.loads(payload))
-        for job_id in envelope.cancels:
+        for job_id in envelope.cancels:  # first, because they make room
             if session.jobs.pop(job_id, None) is not None:
                 self._engine.cancel(job_id)
+        for payload in envelope.jobs:
+            self._submit(session, pickle.loads(payload))
         for tenant_id, digest in envelope.forgets:
             self._engine.forget(tenant_id, digest)
         reports = envelope.ping and session is next(iter(self._sessions.values()))
