@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import queue
 import socket
 import threading
 from collections.abc import Iterator
@@ -85,6 +86,19 @@ def test_missed_deadlines_leave_no_trace(zoo):
         assert list(pool.map(patient, range(100))) == [expected] * 100
         assert list(pool.map(hasty, range(100))) == [StatusCode.DEADLINE_EXCEEDED, 504] * 50
         assert list(pool.map(patient, range(100))) == [expected] * 100
+
+
+def test_a_call_that_is_late_before_its_message_is_counted_but_not_as_invalid(server, channel):
+    tenant, messages = server.new_tenant(), queue.Queue()
+    classify = channel.stream_unary("/loramux.v1.InferenceService/Classify")
+    metadata = [("authorization", f"Bearer {tenant.key}")]
+    calls = [classify.future(iter(messages.get, None), timeout=1, metadata=metadata) for _ in range(20)]
+    codes = {call.exception(20).code() for call in calls}
+    for _ in calls:
+        messages.put(None)
+    assert codes == {StatusCode.DEADLINE_EXCEEDED}
+    wait_for(lambda: server.metric("requests_total", tenant=tenant.name) == len(calls))
+    assert server.metric("requests_total", tenant=tenant.name, status="invalid_input") == 0
 
 
 @pytest.mark.parametrize("protocol", ["rest", "grpc"])

@@ -84,7 +84,7 @@ class Gateway:
     def count_refusal(
         self,
         caller: Caller | None,
-        error: Exception,
+        error: BaseException,
         *,
         protocol: str,
         task: str,

@@ -163,7 +163,7 @@ class Service:
             if request is None:
                 await call.confirm_connected()
                 raise InvalidInput("The call ended without a request message.")
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             if method.task is not None:
                 call.gateway.count_refusal(
                     caller, error, protocol="grpc", task=method.task, model="", request_id=call.request_id
