@@ -40,6 +40,7 @@ async def measure(name: str, bench: Bench, tenant: Tenant) -> None:
 
 def rows(name: str, where: str, results: Results) -> list[Row]:
     figures = results.figures[name]
+    void = "" if figures["refused_share"] else "nothing was refused, so the queue never filled"
     row = Row(
         f"Poisson arrivals at {OVERLOAD}× capacity, {where} ({figures['refused_share']:.0%} refused with 429)",
         "90% of the peak rate completed",
@@ -47,7 +48,7 @@ def rows(name: str, where: str, results: Results) -> list[Row]:
         figures["completed"] / figures["peak"],
         Target("at least", 0.9),
         "{:.0%}",
-        f"{figures['faults']} wrong or failed" if figures["faults"] else "",
+        f"{figures['faults']} wrong or failed" if figures["faults"] else void,
     )
     return [row]
 
