@@ -10,6 +10,7 @@ import os
 import sys
 import time
 import traceback
+from collections import defaultdict
 from datetime import UTC, datetime
 
 # Ray keeps its workers' output in files. The launcher names a pipe here, and copies that to its own stderr.
@@ -41,27 +42,35 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line, default=repr, separators=(",", ":"))
 
 
-class RepeatLimit(logging.Filter):
+class Repeats:
     """Keeps a flood of one warning from filling the disk. The next line says how many were skipped."""
 
     def __init__(self) -> None:
+        self._second = self._written = self._skipped = 0
+
+    def allow(self, skipped: int = 0) -> dict[str, int] | None:
+        """The fields to add to the line, or None to skip it. `skipped` are those that it already stands for."""
+        if self._second != (second := int(time.monotonic())):
+            self._second, self._written = second, 0
+        if self._written == _MAX_REPEATS_PER_SECOND:
+            self._skipped += skipped + 1
+            return None
+        self._written += 1
+        skipped, self._skipped = skipped + self._skipped, 0
+        return {"skipped": skipped} if skipped else {}
+
+
+class RepeatLimit(logging.Filter):
+    def __init__(self) -> None:
         super().__init__()
-        self._seen: dict[tuple[str, int], list[int]] = {}  # by place in the code: second, count, skipped
+        self._repeats: defaultdict[tuple[str, int], Repeats] = defaultdict(Repeats)  # by place in the code
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
             return True
-        second = int(time.monotonic())
-        seen = self._seen.setdefault((record.pathname, record.lineno), [second, 0, 0])
-        if seen[0] != second:
-            seen[:2] = second, 0
-        seen[1] += 1
-        if seen[1] > _MAX_REPEATS_PER_SECOND:
-            seen[2] += 1
-            return False
-        if seen[2]:
-            record.skipped, seen[2] = seen[2], 0
-        return True
+        fields = self._repeats[record.pathname, record.lineno].allow(getattr(record, "skipped", 0))
+        vars(record).update(fields or {})
+        return fields is not None
 
 
 def configure(level: str) -> None:

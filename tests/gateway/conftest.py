@@ -1,5 +1,9 @@
+import json
+import logging
+
 import pytest
 
+from loramux import logs
 from loramux.gateway import directory, janitor, pool
 from loramux.serving import host
 from tests.gateway.rig import Rig
@@ -33,3 +37,17 @@ async def rig(tmp_path):
 @pytest.fixture
 async def user(rig):
     return await rig.user()
+
+
+@pytest.fixture
+def log_lines(tmp_path, monkeypatch):
+    """Configures logging as a replica does, and gives a function that reads what has been logged."""
+    monkeypatch.setenv(logs.LOG_PIPE_VARIABLE, str(tmp_path / "log"))
+    loggers = [logging.getLogger(name) for name in ("loramux", "uvicorn", "grpc")]
+    before = [(logger.handlers, logger.level, logger.propagate) for logger in loggers]
+    logs.configure("info")
+    yield lambda: [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    loggers[0].handlers[0].close()
+    for logger, (handlers, level, propagate) in zip(loggers, before, strict=True):
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)

@@ -3,28 +3,13 @@
 import asyncio
 import contextlib
 import json
-import logging
 
 import pytest
 
-from loramux import errors, logs
+from loramux import errors
 from tests.gateway.rig import Rig, User, metric, samples, until
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def log_lines(tmp_path, monkeypatch):
-    """Configures logging as a replica does, and gives a function that reads what has been logged."""
-    monkeypatch.setenv(logs.LOG_PIPE_VARIABLE, str(tmp_path / "log"))
-    loggers = [logging.getLogger(name) for name in ("loramux", "uvicorn", "grpc")]
-    before = [(logger.handlers, logger.level, logger.propagate) for logger in loggers]
-    logs.configure("info")
-    yield lambda: [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    loggers[0].handlers[0].close()
-    for logger, (handlers, level, propagate) in zip(loggers, before, strict=True):
-        logger.handlers, logger.propagate = handlers, propagate
-        logger.setLevel(level)
 
 
 async def test_a_thousand_unknown_models_make_no_new_series(rig, user):

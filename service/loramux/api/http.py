@@ -97,6 +97,10 @@ class GuardedProtocol(HttpToolsProtocol):
 
         self._unframed_bytes = 0
         self._expect(_Expecting.BODY)
+        self.start_request()
+
+    def start_request(self) -> None:
+        """Hands a request, whose head has passed the limits, to the application."""
         super().on_headers_complete()
         self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
         if self.cycle is not None:

@@ -54,15 +54,26 @@ class Gateway:
 
     async def authenticate(self, authorization: str | None) -> Caller:
         """Say who sent this `Authorization` value ("Bearer KEY"). Asks no database."""
+        return self.identify(authorization)
+
+    def identify(self, authorization: str | None) -> Caller:
+        """`authenticate`, for code that runs outside a task."""
         return self._authenticator.identify(authorization)
 
     async def check_room(self, caller: Caller) -> None:
         """Raise now, to save reading a request, if `infer` would refuse it as one too many. Counts nothing."""
-        try:
-            self._inference.throttle.check_room(caller.tenant_for("infer"))
-        except RateLimited:
+        if error := self.refusal(caller):
             await self._inference.refusal_bursts.wait()
-            raise
+            raise error
+
+    def refusal(self, caller: Caller) -> RateLimited | None:
+        """What `check_room` would raise for the tenant's rate or concurrency, without its wait."""
+        return self._inference.throttle.refusal(caller.tenant_for("infer"))
+
+    @property
+    def flooded(self) -> bool:
+        """Whether some tenant had such a refusal a moment ago."""
+        return self._inference.refusal_bursts.gathering
 
     async def infer(self, caller: Caller, request: InferenceRequest) -> Answer:
         """Run a request to its end. It is counted and logged here, however it ends."""

@@ -27,6 +27,7 @@ from loramux.gateway.routing import Route, Router
 from loramux.gateway.throttle import RefusalBursts, Throttle
 from loramux.gateway.types import Answer, Caller, InferenceRequest
 from loramux.jobs import Delta, Done, Job
+from loramux.logs import Repeats
 from loramux.store.records import Tenant, Version
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Inference:
         self.metrics = metrics
         self.throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
         self.refusal_bursts = RefusalBursts()
+        self.warnings = Repeats()  # asked first, because making a log record costs as much as a refusal
         self.admitted: Counter[int] = (
             Counter()
         )  # requests under way, by the revision that they were routed on
@@ -203,7 +205,33 @@ class Call:
         )
         self._shared.metrics.record(sample)
         if error is not None or self._shared.config.access_log:
-            _log(sample, request.request_id, self._caller, route, error)
+            self._log(sample, error)
+
+    def _log(self, sample: Sample, error: BaseException | None) -> None:
+        unexpected = sample.status == LoramuxError.code
+        fault = unexpected or isinstance(error, Unavailable)
+        skipped = {} if error is None or fault else self._shared.warnings.allow()
+        if skipped is None:
+            return
+        # The error's message and an unknown model's name stay out: both can hold the caller's text.
+        fields = {
+            "request_id": self._request.request_id[:128],
+            "tenant": sample.tenant.name if sample.tenant else None,
+            "actor": self._caller.actor if self._caller else None,
+            "model": self._route.model if self._route else None,
+            "task": sample.task,
+            "protocol": sample.protocol,
+            "status": sample.status,
+            "seconds": round(sample.seconds, 4),
+        }
+        if error is None:
+            log.info("request", extra=fields)
+        elif unexpected:
+            log.error("request", extra=fields, exc_info=error)
+        elif fault:
+            log.error("request", extra=fields)
+        else:
+            log.warning("request", extra=fields | skipped)
 
 
 class Stream(Call):
@@ -246,27 +274,3 @@ def _status(error: BaseException | None) -> str:
         return error.code
     caller_left = isinstance(error, ConnectionError) or not isinstance(error, Exception)
     return Cancelled.code if caller_left else LoramuxError.code
-
-
-def _log(
-    sample: Sample, request_id: str, caller: Caller | None, route: Route | None, error: BaseException | None
-) -> None:
-    # The error's message and an unknown model's name stay out: both can hold the caller's text.
-    fields = {
-        "request_id": request_id[:128],
-        "tenant": sample.tenant.name if sample.tenant else None,
-        "actor": caller.actor if caller else None,
-        "model": route.model if route else None,
-        "task": sample.task,
-        "protocol": sample.protocol,
-        "status": sample.status,
-        "seconds": round(sample.seconds, 4),
-    }
-    if error is None:
-        log.info("request", extra=fields)
-    elif sample.status == LoramuxError.code:
-        log.error("request", extra=fields, exc_info=error)
-    elif isinstance(error, Unavailable):
-        log.error("request", extra=fields)
-    else:
-        log.warning("request", extra=fields)

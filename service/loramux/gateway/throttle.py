@@ -9,7 +9,7 @@ from loramux.config import TenantDefaults
 from loramux.errors import Overloaded, RateLimited
 from loramux.store.records import Tenant
 
-_BURST_SECONDS = 0.05
+BURST_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -30,41 +30,44 @@ class Throttle:
         self._held_bytes = 0
         self._usage: dict[str, _Usage] = {}
 
-    def check_room(self, tenant: Tenant) -> None:
-        """Raises if the tenant has as many requests under way as it may."""
+    def refusal(self, tenant: Tenant) -> RateLimited | None:
+        """The error, if the tenant has as many requests under way as it may, or has started them too fast."""
         usage = self._usage.get(tenant.id)
+        if usage is None:
+            return None
         most = tenant.limits.max_concurrent_requests or self._defaults.max_concurrent_requests
-        if usage and most is not None and usage.requests >= most:
-            raise RateLimited(
+        if most is not None and usage.requests >= most:
+            return RateLimited(
                 f"The tenant already has {usage.requests} requests under way, and `max_concurrent_requests` "
                 f"is {most}. Try again when one has finished."
             )
+        if (rate := self._rate(tenant)) is not None:
+            now = self._clock()
+            usage.allowance = min(max(rate, 1), usage.allowance + (now - usage.updated_at) * rate)
+            usage.updated_at = now
+            if usage.allowance < 1:
+                return RateLimited(
+                    f"The tenant is past its `requests_per_second` of {rate:g}. "
+                    f"Try again in {(1 - usage.allowance) / rate:.2g} seconds."
+                )
+        return None
 
     def acquire(self, tenant: Tenant, size_bytes: int) -> None:
         """Take a slot, to be given back with `release`. A refusal costs the tenant nothing."""
-        now = self._clock()
         usage = self._usage.get(tenant.id)
         if usage is None:
-            usage = self._usage[tenant.id] = _Usage(float("inf"), now)
+            usage = self._usage[tenant.id] = _Usage(float("inf"), self._clock())
 
-        self.check_room(tenant)
+        if error := self.refusal(tenant):
+            raise error
         # A tenant may take half of what the others leave, so there is always room for one more tenant.
         free = self._max_bytes - self._held_bytes
         if size_bytes > (free if usage.requests == 0 else (free - usage.held_bytes) / 2):
             raise Overloaded(
                 "The server holds too much of this tenant's unanswered input. Try again shortly."
             )
-        rate = tenant.limits.requests_per_second or self._defaults.requests_per_second
-        if rate is not None:
-            usage.allowance = min(max(rate, 1), usage.allowance + (now - usage.updated_at) * rate)
-            usage.updated_at = now
-            if usage.allowance < 1:
-                raise RateLimited(
-                    f"The tenant is past its `requests_per_second` of {rate:g}. "
-                    f"Try again in {(1 - usage.allowance) / rate:.2g} seconds."
-                )
+        if self._rate(tenant) is not None:
             usage.allowance -= 1
-
         usage.requests += 1
         usage.held_bytes += size_bytes
         self._held_bytes += size_bytes
@@ -78,6 +81,9 @@ class Throttle:
     def forget(self, tenant_id: str) -> None:
         self._usage.pop(tenant_id, None)
 
+    def _rate(self, tenant: Tenant) -> float | None:
+        return tenant.limits.requests_per_second or self._defaults.requests_per_second
+
 
 class RefusalBursts:
     """Lets a flood's refusals go out in bursts. One by one they cost more, and interrupt an engine each time."""
@@ -85,10 +91,14 @@ class RefusalBursts:
     def __init__(self) -> None:
         self._burst: asyncio.Event | None = None
 
+    @property
+    def gathering(self) -> bool:
+        return self._burst is not None and not self._burst.is_set()
+
     async def wait(self) -> None:
         """A lone refusal goes at once. Those that follow it closely wait, and go together."""
-        if self._burst and not self._burst.is_set():
+        if self._burst and self.gathering:
             await self._burst.wait()
         else:
             self._burst = asyncio.Event()
-            asyncio.get_running_loop().call_later(_BURST_SECONDS, self._burst.set)
+            asyncio.get_running_loop().call_later(BURST_SECONDS, self._burst.set)

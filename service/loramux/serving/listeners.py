@@ -18,6 +18,7 @@ from starlette.routing import Route
 from loramux.api.http import GuardedProtocol
 from loramux.api.rest import create_app
 from loramux.api.rpc import create_server
+from loramux.api.shedding import Shedder, SheddingProtocol
 from loramux.errors import StartupError
 from loramux.gateway.core import Gateway
 from loramux.serving import sockets
@@ -49,9 +50,12 @@ class Listeners:
             sockets.tls_context(config.tls)
             tls = {"ssl_certfile": config.tls.certificate, "ssl_keyfile": config.tls.key}
         self._grpc = await self._start_grpc()
-        self._api = self._start_http(create_app(self._gateway), api, **tls)
+        shedding = SheddingProtocol.with_shedder(Shedder(self._gateway))
+        self._api = self._start_http(create_app(self._gateway), api, shedding, **tls)
         metrics_app = Starlette(routes=[Route("/metrics", self._scrape)])
-        self._metrics = self._start_http(GZipMiddleware(metrics_app, compresslevel=1), metrics)
+        self._metrics = self._start_http(
+            GZipMiddleware(metrics_app, compresslevel=1), metrics, GuardedProtocol
+        )
         while not (self._api.started and self._metrics.started):
             self.check_health()
             await asyncio.sleep(0.01)
@@ -72,11 +76,13 @@ class Listeners:
         await self._gateway.close()
         await asyncio.wait([*closing, metrics_task], timeout=_LAST_WORDS_SECONDS)
 
-    def _start_http(self, app: Any, listener: socket.socket, **settings: Any) -> uvicorn.Server:
+    def _start_http(
+        self, app: Any, listener: socket.socket, protocol: type[GuardedProtocol], **settings: Any
+    ) -> uvicorn.Server:
         server = _HttpServer(
             uvicorn.Config(
                 app,
-                http=GuardedProtocol.with_stall_seconds(self._config.limits.client_stall_seconds),
+                http=protocol.with_stall_seconds(self._config.limits.client_stall_seconds),
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -1,0 +1,255 @@
+"""A flood's refusals, which skip ASGI, held against the route's own. On real listeners and sockets."""
+
+import asyncio
+import contextlib
+import json
+import random
+from dataclasses import dataclass
+
+import pytest
+
+from loramux.api import shedding
+from loramux.api.http import MAX_PIPELINED_REQUESTS
+from loramux.gateway.core import Gateway
+from loramux.serving.listeners import Listeners
+from tests.gateway.rig import ADMIN, Rig, metric, until
+from tests.support.server import free_port
+
+pytestmark = pytest.mark.anyio
+
+ROUTE = "/v1/models/intent/text-classification"
+
+
+def post(key, request_id="id", path=ROUTE, headers="", text="hello", chunked=False) -> bytes:
+    body = json.dumps({"inputs": text})
+    head = f"POST {path} HTTP/1.1\r\nhost: h\r\nx-request-id: {request_id}\r\n{headers}"
+    head += f"Authorization: Bearer {key}\r\n" if key else ""
+    if chunked:
+        return f"{head}transfer-encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n".encode()
+    return f"{head}content-length: {len(body)}\r\n\r\n{body}".encode()
+
+
+def refused(gateway) -> float:
+    return metric(gateway, "requests_total", status="rate_limited")
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: dict
+    body: object
+
+
+@dataclass
+class Connection:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    async def ask(self, request: bytes) -> Reply:
+        self.writer.write(request)
+        return await self.reply()
+
+    async def reply(self) -> Reply:
+        async with asyncio.timeout(10):
+            status, *lines = (await self.reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            headers = dict(line.split(": ", 1) for line in lines)
+            body = await self.reader.readexactly(int(headers["content-length"]))
+        return Reply(int(status.split()[1]), headers, json.loads(body))
+
+
+class Flood:
+    """A tenant with no room, whose key the listeners have come to know as a flooder's."""
+
+    def __init__(self, rig, closing):
+        self.rig, self.closing = rig, closing
+        self.listeners = Listeners(rig.gateway, share_ports=False)
+        self.routed = 0  # requests that reached a task's route with a good key
+
+    async def connect(self) -> Connection:
+        """One that has had an answer, as a flooder's have."""
+        connection = Connection(*await asyncio.open_connection("127.0.0.1", self.rig.config.http_port))
+        self.closing.callback(connection.writer.close)
+        await connection.ask(b"GET /healthz HTTP/1.1\r\nhost: h\r\n\r\n")
+        return connection
+
+    async def start(self):
+        self.user = await self.rig.user(max_concurrent_requests=1)
+        await self.user.upload("intent", "loud")
+        self.occupant = asyncio.create_task(self.user.ask("intent", "sleep 600"))
+        self.closing.callback(self.occupant.cancel)
+        await until(lambda: self.rig.replica.engine.running)
+        self.connection = await self.connect()
+        self.by_route = await self.connection.ask(post(self.user.secret))
+        self.shed = await self.connection.ask(post(self.user.secret))
+        assert self.routed == 1
+
+
+@contextlib.asynccontextmanager
+async def listening(tmp_path, monkeypatch):
+    ports = {name: free_port() for name in ("http_port", "grpc_port", "metrics_port")}
+    async with Rig(tmp_path, drain_seconds=0.5, **ports) as rig, contextlib.AsyncExitStack() as closing:
+        flood, check_room = Flood(rig, closing), Gateway.check_room
+
+        async def counted(gateway, caller):
+            flood.routed += 1
+            await check_room(gateway, caller)
+
+        monkeypatch.setattr(Gateway, "check_room", counted)
+        # However slow the machine, the second refusal follows the first closely, and the key stays known.
+        monkeypatch.setattr(Gateway, "flooded", property(lambda gateway: refused(gateway) > 0))
+        monkeypatch.setattr(shedding, "_FLOODER_SECONDS", 600)
+        await flood.listeners.start()
+        closing.push_async_callback(flood.listeners.drain)
+        yield flood
+
+
+@pytest.fixture
+async def flood(log_lines, tmp_path, monkeypatch):
+    async with listening(tmp_path, monkeypatch) as flood:
+        await flood.start()
+        yield flood
+
+
+@pytest.fixture
+def no_bursts(monkeypatch):
+    """Whatever is held stays held."""
+    monkeypatch.setattr(shedding, "BURST_SECONDS", 600)
+
+
+async def test_a_shed_request_is_answered_counted_and_logged_as_the_route_would(flood, log_lines):
+    for reply in (flood.by_route, flood.shed):
+        assert reply.headers.pop("date")
+    assert flood.shed == flood.by_route
+    assert (flood.shed.status, flood.shed.body["code"]) == (429, "rate_limited")
+
+    labels = {"tenant": "acme", "status": "rate_limited"}
+    route = {"base": "toy", "task": "text-classification", "protocol": "rest"}
+    assert metric(flood.rig.gateway, "requests_total", **labels, **route) == 2
+    assert metric(flood.rig.gateway, "adapter_requests_total", **labels, adapter="intent", version="1") == 2
+    by_route, shed = [line | {"time": 0, "seconds": 0} for line in log_lines() if line["event"] == "request"]
+    assert shed == by_route
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_mixed_callers_on_shared_connections_get_their_own_answers_in_order(flood, seed):
+    quiet = await flood.rig.user("quiet")
+    await quiet.upload("intent", "calm")
+    manager = await flood.rig.gateway.tenants.create_key(ADMIN, "acme", ["manage"])
+    loud = flood.user.secret
+    kinds = [
+        *[(429, {"key": loud})] * 6,
+        (429, {"key": loud, "chunked": True}),
+        (429, {"key": loud, "text": "a" * 200_000}),
+        (429, {"key": loud, "path": "/v1/models/%69ntent/text-classification"}),
+        (400, {"key": loud, "path": f"{ROUTE}?unknown=1"}),
+        (404, {"key": loud, "path": "/v1/models/intent/no-such-task"}),
+        (403, {"key": manager.secret}),
+        (401, {"key": "unknown"}),
+        (401, {"key": None}),
+        (200, {"key": quiet.secret}),
+        (200, {"key": quiet.secret, "headers": f"authorization: Bearer {loud}\r\n"}),  # The last one counts.
+    ]
+    refusals = []
+
+    async def call(chance):
+        connection = await flood.connect()
+        for _ in range(12):
+            sent = [(f"{chance.random()}", *chance.choice(kinds)) for _ in range(chance.choice([1, 1, 1, 3]))]
+            data = b"".join(post(request_id=request_id, **options) for request_id, _, options in sent)
+            cut = chance.choice([len(data), chance.randrange(min(len(data), 400))])
+            for piece in (data[:cut], data[cut:]):
+                connection.writer.write(piece)
+                await asyncio.sleep(chance.choice([0, 0.002, 0.06]))
+            for request_id, status, _ in sent:
+                reply = await connection.reply()
+                assert (reply.headers["x-request-id"], reply.status) == (request_id, status)
+                assert status != 200 or reply.body[0][0]["label"] == "calm"
+                refusals.append(status == 429)
+
+    await asyncio.gather(*(call(random.Random(f"{seed} {caller}")) for caller in range(8)))
+    assert refused(flood.rig.gateway) == 2 + sum(refusals)
+    answered = metric(flood.rig.gateway, "requests_total", tenant="quiet", status="ok")
+    assert 20 < 2 + sum(refusals) - (flood.routed - answered) < sum(refusals), "both ways were taken"
+
+
+async def test_only_a_request_without_room_is_held(flood, no_bursts):
+    quiet = await flood.rig.user("quiet")
+    assert (await flood.connection.ask(post(quiet.secret, path=ROUTE.replace("intent", "toy")))).status == 200
+
+    held = asyncio.create_task((await flood.connect()).ask(post(flood.user.secret)))
+    assert not (await asyncio.wait([held], timeout=0.2))[0]
+    held.cancel()
+
+    flood.occupant.cancel()
+    await asyncio.wait([flood.occupant])
+    assert (await flood.connection.ask(post(flood.user.secret))).body[0][0]["label"] == "loud"
+
+
+async def test_held_requests_take_the_room_that_has_come_and_the_rest_are_shed(flood, monkeypatch):
+    monkeypatch.setattr(shedding, "BURST_SECONDS", 1)
+    connections = [await flood.connect() for _ in range(5)]
+    asks = [asyncio.create_task(each.ask(post(flood.user.secret, text="sleep 0.5"))) for each in connections]
+    await asyncio.sleep(0.1)
+    flood.occupant.cancel()
+    assert sorted(reply.status for reply in await asyncio.gather(*asks)) == [200, 429, 429, 429, 429]
+    assert flood.routed == 2
+
+
+async def test_a_key_that_has_stopped_flooding_is_forgotten(tmp_path, monkeypatch, no_bursts):
+    async with listening(tmp_path, monkeypatch) as flood:
+        monkeypatch.setattr(shedding, "_FLOODER_SECONDS", 0.01)
+        await flood.start()
+        await asyncio.sleep(0.05)
+        assert (await flood.connection.ask(post(flood.user.secret))).status == 429
+
+
+async def test_a_deleted_key_is_unknown_at_once(flood):
+    await flood.rig.gateway.tenants.delete_key(ADMIN, "acme", flood.user.caller.actor)
+    assert (await flood.connection.ask(post(flood.user.secret))).status == 401
+
+
+async def test_a_caller_that_leaves_while_held_costs_the_others_nothing(flood):
+    leaver = await flood.connect()
+    leaver.writer.write(post(flood.user.secret))
+    leaver.writer.close()
+    for _ in range(2):
+        assert (await flood.connection.ask(post(flood.user.secret))).status == 429
+
+
+async def test_stopping_answers_what_is_held(flood, no_bursts):
+    asked = asyncio.create_task(flood.connection.ask(post(flood.user.secret)))
+    await asyncio.sleep(0.1)
+    await flood.listeners.drain()
+    assert (await asked).status == 429
+
+
+async def test_a_caller_that_will_close_or_waits_to_continue_is_told_that_the_connection_ends(flood):
+    for header in ("connection: close", "expect: 100-continue"):
+        connection = await flood.connect()
+        reply = await connection.ask(post(flood.user.secret, headers=f"{header}\r\n"))
+        assert (reply.status, reply.headers["connection"]) == (429, "close")
+
+
+async def test_a_refusal_does_not_overtake_the_answer_before_it(flood):
+    quiet = await flood.rig.user("quiet")
+    flood.connection.writer.write(post(quiet.secret, path=ROUTE.replace("intent", "toy"), text="sleep 0.5"))
+    await until(lambda: len(flood.rig.replica.engine.running) == 2)
+    replies = [await flood.connection.ask(post(flood.user.secret)), await flood.connection.reply()]
+    assert [reply.status for reply in replies] == [200, 429]
+
+
+async def test_a_pipelined_flood_is_still_dropped(flood):
+    flood.connection.writer.write(post(flood.user.secret) * 5000)
+    with pytest.raises((ConnectionError, asyncio.IncompleteReadError)):
+        for _ in range(MAX_PIPELINED_REQUESTS + 2):
+            await flood.connection.reply()
+
+
+async def test_a_tenant_past_its_rate_is_shed_too(tmp_path, monkeypatch):
+    async with listening(tmp_path, monkeypatch) as flood:
+        user, connection = await flood.rig.user(requests_per_second=0.001), await flood.connect()
+        request = post(user.secret, path=ROUTE.replace("intent", "toy"))
+        replies = [await connection.ask(request) for _ in range(4)]
+    assert [reply.status for reply in replies] == [200, 429, 429, 429]
+    assert "requests_per_second" in replies[-1].body["error"]
+    assert flood.routed == 2
