@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors.numpy import load_file, save
 
 import loramux
+from loramux.engine.checkpoint import locate
 
 BERT = "google-bert/bert-base-uncased"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,11 +26,7 @@ Tensors = dict[str, np.ndarray]
 @cache
 def checkpoint(model: str) -> Path:
     """The local folder of a Hub id, or the folder itself."""
-    if Path(model).is_dir():
-        return Path(model)
-    if isinstance(weights := try_to_load_from_cache(model, "model.safetensors"), str):
-        return Path(weights).parent
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    return locate(model).path
 
 
 def read_json(path: Path) -> Any:

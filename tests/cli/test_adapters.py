@@ -1,17 +1,13 @@
-import functools
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
-from hashlib import sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
 
 from tests.cli.invoking import Cli
+from tests.support.hub import Hub
 from tests.support.reference import Reference
 
 TEXT = "where is my card ?"
@@ -113,49 +109,8 @@ def test_pull_gives_a_folder_that_peft_loads(cli, classifiers, base_paths, tmp_p
     assert json.loads((out / "config.json").read_text())["id2label"]["1"] == "007"
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The Hub's routes for one repository, acme/intent."""
-
-    COMMIT = "c" * 40
-
-    def __init__(self, files, fetched, *arguments):
-        self.files, self.fetched = files, fetched
-        super().__init__(*arguments)
-
-    def do_GET(self):
-        name = self.path.removeprefix(f"/acme/intent/resolve/{self.COMMIT}/")
-        if self.path.startswith("/api/models/acme/intent"):
-            siblings = [{"rfilename": name} for name in self.files]
-            body = json.dumps({"id": "acme/intent", "sha": self.COMMIT, "siblings": siblings}).encode()
-        elif name in self.files:
-            self.fetched.add(name)
-            body = self.files[name]
-        else:
-            body = b""
-        self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-Repo-Commit", self.COMMIT)
-        self.send_header(*(("ETag", sha256(body).hexdigest()) if body else ("X-Error-Code", "RepoNotFound")))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 def test_a_hub_id_is_fetched_by_the_client(cli, server, tenant, classifiers, tmp_path):
     files = {f"v2/{path.name}": path.read_bytes() for path in classifiers[0].iterdir()}
-    fetched = set()
-    hub = ThreadingHTTPServer(
-        ("127.0.0.1", 0), functools.partial(Hub, files | {"v2/optimizer.pt": b"x"}, fetched)
-    )
-    threading.Thread(target=hub.serve_forever, daemon=True).start()
-    # huggingface_hub reads these when it is imported, so the command needs a process of its own.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
 
     def run(source):
         command = [
@@ -171,16 +126,13 @@ def test_a_hub_id_is_fetched_by_the_client(cli, server, tenant, classifiers, tmp
             "--json",
         ]
         command += ["--url", server.url, "--key", tenant.key]
-        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run(command, env=hub.env, cwd=tmp_path, capture_output=True, text=True)
 
-    try:
+    with Hub("acme/intent", files | {"v2/optimizer.pt": b"x"}, cache=tmp_path) as hub:
         pushed, missing = run("acme/intent/v2@main"), run("acme/absent")
-    finally:
-        hub.shutdown()
-        hub.server_close()
     assert pushed.returncode == 0, pushed.stderr
     assert json.loads(pushed.stdout)["digest"] == push(cli, classifiers[0])["digest"]
-    assert fetched == files.keys() - {"v2/README.md"}
+    assert hub.fetched == files.keys() - {"v2/README.md"}
     assert missing.returncode == 1 and "neither a path here nor a Hub repository" in missing.stderr
 
 

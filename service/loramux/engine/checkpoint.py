@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 
 from loramux.errors import StartupError
 
@@ -47,15 +48,13 @@ def locate(model: str, revision: str | None = None) -> Checkpoint:
     else:
         checkpoint = _from_hub(model, revision)
     if not _is_whole(checkpoint):
-        hint = (
-            " It holds an adapter: upload it instead."
-            if (checkpoint.path / "adapter_config.json").exists()
-            else ""
-        )
-        raise StartupError(
-            f"{model} is not a transformers checkpoint: it needs config.json and weights.{hint}"
-        )
+        raise _not_a_checkpoint(model, is_adapter=(checkpoint.path / "adapter_config.json").exists())
     return checkpoint
+
+
+def _not_a_checkpoint(model: str, *, is_adapter: bool) -> StartupError:
+    hint = " It holds an adapter: upload it instead." if is_adapter else ""
+    return StartupError(f"{model} is not a transformers checkpoint: it needs config.json and weights.{hint}")
 
 
 def _is_whole(checkpoint: Checkpoint) -> bool:
@@ -75,10 +74,9 @@ def _from_hub(model: str, revision: str | None) -> Checkpoint:
             if cached:  # The Hub is out of reach.
                 return cached
             raise
-        weights = [pattern for pattern in _WEIGHT_FILES if fnmatch.filter(names, pattern)][:1]
-        path = huggingface_hub.snapshot_download(
-            model, revision=revision, allow_patterns=_SETTINGS_FILES + weights, ignore_patterns=_OTHER_FORMATS
-        )
+        return _download(model, revision, names)
+    except StartupError:
+        raise
     except errors.GatedRepoError:
         raise StartupError(f"{model} is gated: accept its terms on the Hub and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -92,7 +90,19 @@ def _from_hub(model: str, revision: str | None) -> Checkpoint:
         raise StartupError(
             f"{model} is not a folder, and could not be fetched from the Hub: {reason}"
         ) from error
-    return Checkpoint(Path(path), Path(path).name)
+
+
+def _download(model: str, revision: str | None, names: list[str]) -> Checkpoint:
+    """File by file: on a mirror that cannot list a commit, `snapshot_download` fails or gives half a cache."""
+    if "config.json" not in names:
+        raise _not_a_checkpoint(model, is_adapter="adapter_config.json" in names)
+    folder = Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision)).parent
+    commit = folder.name  # for all files, in case the branch moves meanwhile
+    settings = filter_repo_objects(names, allow_patterns=_SETTINGS_FILES, ignore_patterns=_OTHER_FORMATS)
+    weights = next((found for pattern in _WEIGHT_FILES if (found := fnmatch.filter(names, pattern))), [])
+    for name in [*settings, *weights]:  # Weights last, so that an interrupted download never looks whole.
+        huggingface_hub.hf_hub_download(model, name, revision=commit)
+    return Checkpoint(folder, commit)
 
 
 def _cached(model: str, revision: str | None) -> Checkpoint | None:
