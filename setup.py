@@ -7,16 +7,18 @@ import sys
 from setuptools import Extension, setup
 
 FOLDER = "service/loramux/engine/kernels"
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"]
 INSTRUCTION_SETS = {
     "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"],
+    "avx512": AVX512,
+    "amx": [*AVX512, "-mamx-tile", "-mamx-int8"],
 }
 
 kernels = [
     Extension(
         f"loramux.engine.kernels._{name}",
         sources=[f"{FOLDER}/{name}.c"],
-        depends=glob.glob(f"{FOLDER}/*.h"),
+        depends=glob.glob(f"{FOLDER}/*.[ch]"),
         extra_compile_args=["-O3", "-fopenmp", *flags],
         extra_link_args=["-fopenmp"],
         libraries=["m"],

@@ -67,7 +67,7 @@ class BaseConfig(_Section):
     resources: dict[str, PositiveFloat] = {}
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernels: Literal["auto", "avx512", "avx2", "torch"] | None = None
+    kernels: Literal["auto", "amx", "avx512", "avx2", "torch"] | None = None
     threads: PositiveInt | None = None
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_batch_tokens: PositiveInt | None = None

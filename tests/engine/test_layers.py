@@ -74,6 +74,19 @@ def test_the_int8_kernel_is_exact_on_whole_numbers_however_large(build):
 
 
 @pytest.mark.parametrize("build", list(kernels.available()))
+def test_the_int8_kernel_gives_a_row_the_same_bits_in_a_batch_of_any_size(build):
+    for seed in SEEDS:
+        torch.manual_seed(seed)
+        draw = random.Random(seed)
+        inputs, outputs = draw.choice([8, 64, 65, 191, 768]), draw.choice([1, 33, 64, 130])
+        weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(700, inputs)
+        matrix = int8_matrix(build, weight, bias, torch.tensor([3, 7]))
+        alone = torch.stack([matrix(row) for row in x])
+        for rows in (*range(1, 51), 312, 313, 700):  # around each size of tile and block
+            assert matrix(x[:rows]).equal(alone[:rows]), (seed, rows)
+
+
+@pytest.mark.parametrize("build", list(kernels.available()))
 @pytest.mark.parametrize("power", [1, 3, 5])
 def test_the_int8_kernel_rounds_about_as_well_as_onednn_whatever_the_inputs_tails(build, power):
     torch.manual_seed(power)

@@ -11,9 +11,11 @@ from ctypes import c_float, c_int64, c_void_p
 
 import torch  # Loaded first, so that the kernels share its OpenMP threads.
 
+_AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni")
 # Best first, with the processor features that each build needs.
 _BUILDS = {
-    "avx512": ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni"),
+    "amx": (*_AVX512, "amx_tile", "amx_int8"),
+    "avx512": _AVX512,
     "avx2": ("avx2", "fma3"),
 }
 
@@ -57,5 +59,7 @@ def available() -> dict[str, Kernels]:
     for name, needs in _BUILDS.items():
         spec = importlib.util.find_spec(f"{__name__}._{name}")
         if spec and spec.origin and all(features.get(feature) for feature in needs):
+            if name == "amx" and not ctypes.CDLL(spec.origin).request_tiles():
+                continue
             found[name] = Kernels(name, spec.origin)
     return found

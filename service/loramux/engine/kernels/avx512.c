@@ -6,7 +6,9 @@
 #define TILE_VECTORS 4
 #define FLOAT_TILE_ROWS TILE_ROWS
 #define FLOAT_TILE_VECTORS TILE_VECTORS
+#ifndef RUN_INPUTS
 #define RUN_INPUTS 4
+#endif
 #define RUN_LIMIT INT32_MAX
 #define SLICE_INPUTS 0 /* A tile takes all its inputs at once. */
 #include "vector.h"

@@ -50,8 +50,26 @@ static void quantize_row(const Weight *w, const float *x, uint8_t *bytes, Row *r
 
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 
-/* One panel of `rows` rows, over the inputs from `from` to `to`. `carried` holds the sums from one slice to the next.
-   `rows` is a constant wherever this is inlined, so the loops over it unroll. */
+/* Turns one panel's sums of `rows` rows into outputs. `rows` is a constant wherever a tile is inlined, so the loops over
+   it unroll. */
+INLINE void finish_tile(const Weight *w, int64_t panel, const int rows, const Row *x, ints sums[][TILE_VECTORS], float *y) {
+    int64_t first = panel * PANEL;
+    floats out[TILE_ROWS][TILE_VECTORS];
+    EACH_SUM out[r][v] = __builtin_convertvector(sums[r][v], floats) * x[r].scale * load(w->scales + first + v * LANES)
+                         + load(w->bias + first + v * LANES);
+    const float *float_weights = w->float_weights + first * w->float_count;
+    for (int64_t c = 0; c < w->float_count; c++, float_weights += PANEL)
+        EACH_SUM out[r][v] += x[r].kept[c] * load(float_weights + v * LANES);
+
+    int64_t width = MIN(PANEL, w->outputs - first);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        float last_panel[PANEL], *row = y + r * w->outputs + first;
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store((width == PANEL ? row : last_panel) + v * LANES, out[r][v]);
+        if (width < PANEL) memcpy(row, last_panel, width * sizeof(float));
+    }
+}
+
+/* One panel of `rows` rows, over the inputs from `from` to `to`. `carried` holds the sums from one slice to the next. */
 INLINE void multiply_tile(const Weight *w, int64_t panel, int64_t from, int64_t to, const int rows, const uint8_t *bytes,
                           const Row *x, ints carried[][TILE_VECTORS], float *y, Ahead ahead) {
     int64_t depth = DEPTH(w->inputs), first = panel * PANEL;
@@ -65,21 +83,8 @@ INLINE void multiply_tile(const Weight *w, int64_t panel, int64_t from, int64_t 
     add_products(sums, rows, bytes + from, depth, w->codes + first * depth + from * PANEL, to - from, ahead);
     if (to < depth) {
         EACH_SUM carried[r][v] = sums[r][v];
-        return;
-    }
-
-    floats out[TILE_ROWS][TILE_VECTORS];
-    EACH_SUM out[r][v] = __builtin_convertvector(sums[r][v], floats) * x[r].scale * load(w->scales + first + v * LANES)
-                         + load(w->bias + first + v * LANES);
-    const float *float_weights = w->float_weights + first * w->float_count;
-    for (int64_t c = 0; c < w->float_count; c++, float_weights += PANEL)
-        EACH_SUM out[r][v] += x[r].kept[c] * load(float_weights + v * LANES);
-
-    int64_t width = MIN(PANEL, w->outputs - first);
-    UNROLLED for (int r = 0; r < rows; r++) {
-        float last_panel[PANEL], *row = y + r * w->outputs + first;
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store((width == PANEL ? row : last_panel) + v * LANES, out[r][v]);
-        if (width < PANEL) memcpy(row, last_panel, width * sizeof(float));
+    } else {
+        finish_tile(w, panel, rows, x, sums, y);
     }
 }
 
@@ -107,13 +112,20 @@ static void multiply_panel(const Weight *w, int64_t panel, int64_t rows, const u
     }
 }
 
+#ifdef MATRIX_ROWS
+#include "matrix_unit.h"
+#else
+#define MATRIX_ROWS 0
+#define multiply_block multiply_panel
+#endif
+
 /* x is [rows, inputs] and y is [rows, outputs]. Returns 1 when out of memory. */
 int linear(const Weight *w, const float *x, float *y, int64_t rows) {
     int64_t depth = DEPTH(w->inputs), panels = (w->outputs + PANEL - 1) / PANEL;
     int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
-    Row *quantized = malloc(rows * (sizeof(Row) + depth) + 1);
+    Row *quantized = malloc(rows * sizeof(Row) + LINE_BYTES + (rows + MATRIX_ROWS) * depth);
     if (!quantized) return 1;
-    uint8_t *bytes = (uint8_t *)(quantized + rows);
+    uint8_t *bytes = (uint8_t *)(((uintptr_t)(quantized + rows) + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES);
 
 #pragma omp parallel
     {
@@ -125,7 +137,7 @@ int linear(const Weight *w, const float *x, float *y, int64_t rows) {
         for (int64_t task = 0; task < blocks * panels; task++) {
             int64_t block = task / panels, start = block * tiles / blocks * TILE_ROWS;
             int64_t stop = MIN(rows, (block + 1) * tiles / blocks * TILE_ROWS);
-            multiply_panel(w, task % panels, stop - start, bytes + start * depth, quantized + start, y + start * w->outputs);
+            multiply_block(w, task % panels, stop - start, bytes + start * depth, quantized + start, y + start * w->outputs);
         }
     }
     free(quantized);
