@@ -12,7 +12,7 @@ class EngineSettings:
     revision: str | None = None
     quantization: Quantization = "auto"
     device: str = "auto"  # "cpu", "cuda", or CUDA when there is one
-    kernels: Literal["auto", "amx", "avx512", "avx2", "torch"] = "auto"  # "torch" uses plain torch operations only
+    kernels: Literal["auto", "amx", "avx512", "avx2", "torch"] = "auto"  # "torch" is plain torch only
     threads: int | None = None  # None is every core that the process may use
     gpu_memory_fraction: float = 0.9  # of the card, for weights, adapters and the KV pool together
 
