@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from loramux.engine.settings import EngineSettings, Quantization
+from loramux.engine.settings import EngineSettings, KernelBuild, Quantization
 from loramux.errors import StartupError
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
@@ -67,7 +67,7 @@ class BaseConfig(_Section):
     resources: dict[str, PositiveFloat] = {}
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernels: Literal["auto", "amx", "avx512", "avx2", "torch"] | None = None
+    kernels: KernelBuild | None = None
     threads: PositiveInt | None = None
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_batch_tokens: PositiveInt | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Quantization = Literal["auto", "nf4", "int8", "none"]
+KernelBuild = Literal["auto", "amx", "avx512", "avx2", "torch"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +13,7 @@ class EngineSettings:
     revision: str | None = None
     quantization: Quantization = "auto"
     device: str = "auto"  # "cpu", "cuda", or CUDA when there is one
-    kernels: Literal["auto", "amx", "avx512", "avx2", "torch"] = "auto"  # "torch" is plain torch only
+    kernels: KernelBuild = "auto"  # "torch" uses plain torch operations only
     threads: int | None = None  # None is every core that the process may use
     gpu_memory_fraction: float = 0.9  # of the card, for weights, adapters and the KV pool together
 
