@@ -130,6 +130,66 @@ async def test_a_shed_request_is_answered_counted_and_logged_as_the_route_would(
     assert shed == by_route
 
 
+async def test_a_burst_counts_each_refusal_under_its_model_and_answers_each_with_its_id(flood):
+    models = ["intent", "toy", "unknown"] * 50  # more than one turn takes
+    connections = [await flood.connect() for _ in models]
+    asks = [
+        connection.ask(post(flood.user.secret, f"id-{index}", ROUTE.replace("intent", model)))
+        for index, (connection, model) in enumerate(zip(connections, models, strict=True))
+    ]
+    replies = [(reply.status, reply.headers["x-request-id"]) for reply in await asyncio.gather(*asks)]
+    assert replies == [(429, f"id-{index}") for index in range(150)]
+    assert flood.routed == 1
+
+    gateway, status = flood.rig.gateway, "rate_limited"
+    assert metric(gateway, "adapter_requests_total", status=status, adapter="intent") == 2 + 50
+    assert metric(gateway, "requests_total", status=status, base="toy") == 2 + 100
+    assert refused(gateway) == 2 + 150
+
+
+async def test_each_refusal_of_a_burst_is_logged_under_its_own_id(flood, log_lines):
+    connections = {f"id-{index}": await flood.connect() for index in range(5)}
+    await asyncio.gather(*(each.ask(post(flood.user.secret, name)) for name, each in connections.items()))
+    logged = [line["request_id"] for line in log_lines() if line["event"] == "request"]
+    assert sorted(logged[-5:]) == list(connections)
+
+
+async def test_a_connection_that_began_with_refusals_goes_on_to_be_served(flood):
+    connection = Connection(*await asyncio.open_connection("127.0.0.1", flood.rig.config.http_port))
+    flood.closing.callback(connection.writer.close)
+    for _ in range(2):
+        assert (await connection.ask(post(flood.user.secret))).body == flood.by_route.body
+    assert flood.routed == 1
+
+    flood.occupant.cancel()
+    await asyncio.wait([flood.occupant])
+    assert (await connection.ask(post(flood.user.secret))).body[0][0]["label"] == "loud"
+
+
+async def test_a_body_that_follows_its_head_joins_it(flood, monkeypatch):
+    monkeypatch.setattr(shedding, "BURST_SECONDS", 1)
+    head, gap, body = post(flood.user.secret).partition(b"\r\n\r\n")
+    flood.connection.writer.write(head + gap)
+    await asyncio.sleep(0.05)
+    assert (await flood.connection.ask(body)).status == 429
+    assert flood.routed == 1
+
+
+@pytest.mark.parametrize("begun", [False, True])
+async def test_a_body_that_looks_like_a_flooders_request_stays_a_body(flood, begun):
+    lookalike = post(flood.user.secret, "inner")
+    connection = flood.connection
+    if not begun:
+        connection = Connection(*await asyncio.open_connection("127.0.0.1", flood.rig.config.http_port))
+        flood.closing.callback(connection.writer.close)
+    head = f"POST /nowhere HTTP/1.1\r\nx-request-id: outer\r\ncontent-length: {len(lookalike)}\r\n\r\n"
+    assert (await connection.ask(head.encode())).status == 404
+    connection.writer.write(lookalike)
+    await asyncio.sleep(0.15)
+    assert (await connection.ask(post(flood.user.secret, "next"))).headers["x-request-id"] == "next"
+    assert refused(flood.rig.gateway) == 3
+
+
 @pytest.mark.parametrize("seed", range(3))
 async def test_mixed_callers_on_shared_connections_get_their_own_answers_in_order(flood, seed):
     quiet = await flood.rig.user("quiet")

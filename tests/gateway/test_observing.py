@@ -7,7 +7,7 @@ import json
 import pytest
 
 from loramux import errors
-from tests.gateway.rig import Rig, User, metric, samples, until
+from tests.gateway.rig import ADMIN, Rig, User, metric, samples, until
 
 pytestmark = pytest.mark.anyio
 
@@ -40,6 +40,17 @@ async def test_a_versions_series_go_with_it_and_a_late_request_does_not_bring_th
         "2"
     }
     assert metric(rig.gateway, "requests_total", tenant="acme", base="toy", status="ok") == 3
+
+
+async def test_a_name_that_is_taken_again_is_counted_from_zero(rig):
+    for requests in (2, 1):
+        user = await rig.user("again")
+        await user.upload("intent", "one")
+        for _ in range(requests):
+            await user.ask("intent")
+        for name in ("requests_total", "adapter_requests_total", "adapter_request_duration_seconds_count"):
+            assert metric(rig.gateway, name, tenant="again") == requests
+        await rig.gateway.tenants.delete(ADMIN, "again")
 
 
 async def test_sums_over_gateways_count_everything_once(rig, user):

@@ -81,6 +81,23 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._unframed_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
 
+    @property
+    def between_requests(self) -> bool:
+        """Whether the next bytes begin a request, and its answer would be the next thing that the client reads."""
+        if self.cycle is None:
+            return self._unframed_bytes == 0 and not self.flow.write_paused
+        return (
+            self._expecting is _Expecting.NOTHING
+            and self.cycle.response_complete
+            and not self.flow.write_paused
+        )
+
+    def answer_directly(self, response: bytes) -> None:
+        """For a whole request that came `between_requests`, and that `data_received` was never given."""
+        if not self.transport.is_closing():
+            self.transport.write(response)
+            self._expect(_Expecting.NOTHING)
+
     def on_message_begin(self) -> None:
         self._expecting = _Expecting.HEADERS
         super().on_message_begin()
@@ -97,10 +114,6 @@ class GuardedProtocol(HttpToolsProtocol):
 
         self._unframed_bytes = 0
         self._expect(_Expecting.BODY)
-        self.start_request()
-
-    def start_request(self) -> None:
-        """Hands a request, whose head has passed the limits, to the application."""
         super().on_headers_complete()
         self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
         if self.cycle is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from loramux.config import Config, RequestLimits
@@ -106,9 +106,26 @@ class Gateway:
 
         `model` may be anything that the caller wrote; `task` is one of the protocol's own names, or "".
         """
-        Call(self._inference, caller, InferenceRequest(model, task, [], None, protocol, request_id)).refuse(
-            error
+        self.count_refusals(
+            caller, error, protocol=protocol, task=task, model=model, request_ids=[request_id]
         )
+
+    def count_refusals(
+        self,
+        caller: Caller | None,
+        error: BaseException,
+        *,
+        protocol: str,
+        task: str,
+        model: str,
+        request_ids: Sequence[str],
+    ) -> None:
+        """`count_refusal` for requests that differ only in their ids, at about the cost of one.
+
+        Where traffic is split, they count under one version, drawn by its weight.
+        """
+        call = Call(self._inference, caller, InferenceRequest(model, task, [], None, protocol))
+        call.refuse(error, request_ids)
 
     async def list_models(self, caller: Caller) -> list[Model]:
         """The bases, then the caller's adapters by name."""

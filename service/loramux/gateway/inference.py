@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
@@ -102,13 +103,14 @@ class Call:
         self._finish(None)
         return self.answer
 
-    def refuse(self, error: BaseException) -> None:
+    def refuse(self, error: BaseException, request_ids: Sequence[str] = ()) -> None:
+        """`request_ids` make it stand for several requests."""
         if self._caller is not None and self._caller.tenant is not None:
             try:
                 self._route = self._shared.router.resolve(self._caller.tenant, self._request.model)
             except LoramuxError:
                 self._route = None
-        self._record(error)
+        self._record(error, request_ids)
 
     async def _begin(self, stream: bool) -> None:
         """Admit the request and wait for its first news. If that is bad, finish it and raise."""
@@ -188,8 +190,9 @@ class Call:
                 del shared.admitted[revision]
         self._record(error)
 
-    def _record(self, error: BaseException | None) -> None:
+    def _record(self, error: BaseException | None, request_ids: Sequence[str] = ()) -> None:
         request, route, ticket = self._request, self._route, self._ticket
+        request_ids = request_ids or [request.request_id]
         status = _status(error)
         sample = Sample(
             tenant=self._caller.tenant if self._caller else None,
@@ -203,11 +206,12 @@ class Call:
             done=ticket.outcome if ticket and isinstance(ticket.outcome, Done) else None,
             streamed=ticket.streamed if ticket else 0,
         )
-        self._shared.metrics.record(sample)
+        self._shared.metrics.record(sample, len(request_ids))
         if error is not None or self._shared.config.access_log:
-            self._log(sample, error)
+            for request_id in request_ids:
+                self._log(sample, error, request_id)
 
-    def _log(self, sample: Sample, error: BaseException | None) -> None:
+    def _log(self, sample: Sample, error: BaseException | None, request_id: str) -> None:
         unexpected = sample.status == LoramuxError.code
         fault = unexpected or isinstance(error, Unavailable)
         skipped = {} if error is None or fault else self._shared.warnings.allow()
@@ -215,7 +219,7 @@ class Call:
             return
         # The error's message and an unknown model's name stay out: both can hold the caller's text.
         fields = {
-            "request_id": self._request.request_id[:128],
+            "request_id": request_id[:128],
             "tenant": sample.tenant.name if sample.tenant else None,
             "actor": self._caller.actor if self._caller else None,
             "model": self._route.model if self._route else None,

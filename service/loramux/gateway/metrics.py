@@ -1,5 +1,6 @@
 """Prometheus metrics. Labels hold registered names only, and go when the name does."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,8 @@ class Metrics:
         prometheus.disable_created_metrics()
         self.registry = prometheus.CollectorRegistry()
         self._directory = directory
+        # `labels` checks and converts its arguments each time, which costs more than counting does.
+        self._series = functools.cache(lambda family, *labels: family.labels(*labels))
         common: dict[str, Any] = {"namespace": "loramux", "registry": self.registry}
 
         def counter(name: str, help: str, *labels: str) -> prometheus.Counter:
@@ -83,27 +86,28 @@ class Metrics:
         prometheus.ProcessCollector(registry=self.registry)
         directory.removal_listeners.append(self._drop)
 
-    def record(self, sample: Sample) -> None:
+    def record(self, sample: Sample, requests: int = 1) -> None:
+        """Only a sample that was not admitted may stand for several `requests`."""
         # A request that outlived its tenant or its version must not bring their series back.
         tenant = sample.tenant if sample.tenant and sample.tenant.id in self._directory.tenants else None
         name, base, done = tenant.name if tenant else "", sample.base, sample.done
-        self._requests.labels(name, base, sample.task, sample.protocol, sample.status).inc()
+        self._series(self._requests, name, base, sample.task, sample.protocol, sample.status).inc(requests)
         if sample.admitted and sample.status != "overloaded":
-            self._duration.labels(base).observe(sample.seconds)
+            self._series(self._duration, base).observe(sample.seconds)
         if done is not None:
-            self._queue.labels(base).observe(done.queue_seconds)
-            self._prompt_tokens.labels(name, base).inc(done.prompt_tokens)
+            self._series(self._queue, base).observe(done.queue_seconds)
+            self._series(self._prompt_tokens, name, base).inc(done.prompt_tokens)
         if generated := done.generated_tokens if done else sample.streamed:
-            self._generation_tokens.labels(name, base).inc(generated)
+            self._series(self._generation_tokens, name, base).inc(generated)
 
         if tenant is None or sample.version is None:
             return
         adapter = self._directory.adapter(tenant.id, sample.version.name)
         if adapter is not None and sample.version.version in adapter.versions:
             labels = (name, adapter.name, sample.version.version)
-            self._version_requests.labels(*labels, sample.status).inc()
+            self._series(self._version_requests, *labels, sample.status).inc(requests)
             if done is not None:
-                self._version_duration.labels(*labels).observe(sample.seconds)
+                self._series(self._version_duration, *labels).observe(sample.seconds)
 
     def observe(self, base: str, stats: EngineStats) -> None:
         for name, values in stats.observations.items():
@@ -125,6 +129,7 @@ class Metrics:
             labels |= {"adapter": version.name, "version": str(version.version)}
         for family in families:
             family.remove_by_labels(labels)
+        self._series.cache_clear()
 
 
 class _Gauges(Collector):
