@@ -10,6 +10,8 @@ from loramux.errors import Overloaded, RateLimited
 from loramux.store.records import Tenant
 
 BURST_SECONDS = 0.05
+# A request that would queue behind this many of its tenant's can wait for company, and lose nothing.
+BACKLOG_REQUESTS = 256
 
 
 @dataclass(slots=True)
@@ -51,6 +53,10 @@ class Throttle:
                     f"Try again in {(1 - usage.allowance) / rate:.2g} seconds."
                 )
         return None
+
+    def has_backlog(self, tenant: Tenant) -> bool:
+        usage = self._usage.get(tenant.id)
+        return usage is not None and usage.requests > BACKLOG_REQUESTS
 
     def acquire(self, tenant: Tenant, size_bytes: int) -> None:
         """Take a slot, to be given back with `release`. A refusal costs the tenant nothing."""
