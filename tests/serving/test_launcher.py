@@ -16,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from loramux.serving import local_calls
 from tests.gateway import toy
+from tests.support.certificates import make_certificate
 from tests.support.server import ADMIN_KEY, Server, Tenant, living, wait_for
 
 
@@ -97,15 +98,9 @@ def test_ray_reaches_nothing_beyond_loopback_and_does_not_outlive_a_killed_launc
 def secure(tmp_path_factory):
     """A server with TLS, leading its own process group. The tests that share it run in order."""
     folder = tmp_path_factory.mktemp("secure")
-    tls = {"certificate": folder / "certificate.pem", "key": folder / "key.pem"}
-    if not shutil.which("openssl") or not shutil.which("setsid"):
-        pytest.skip("needs openssl and setsid")
-    request = (
-        "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(
-        [*request.split(), "-out", tls["certificate"], "-keyout", tls["key"]], check=True, capture_output=True
-    )
+    tls = make_certificate(folder)
+    if not shutil.which("setsid"):
+        pytest.skip("needs setsid")
     with toy_server(folder, prefix=["setsid"], tls=tls, access_log=True, drain_seconds=4) as server:
         yield server
 

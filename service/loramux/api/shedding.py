@@ -1,24 +1,22 @@
 """Refuses a flood on the task routes as they would, for a fraction of the time that it takes from the engines.
 
-A request that finds its tenant at a limit is left unparsed until the next burst, when the processor's caches serve
-many. If there is still no room, it is answered without ASGI. Anything unusual goes to the route.
+A request that finds its tenant at a limit is held until the next burst, when the processor's caches serve many. If
+there is still no room, it is refused there. Anything unusual goes to the route.
+
+While that tenant also has a backlog, connections that are its alone are parked: they are read only in bursts. Its
+requests lose nothing by that, since they would queue for longer.
 """
 
 import asyncio
 import re
 from collections import deque
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import orjson
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from loramux.api.http import GuardedProtocol
-from loramux.api.request_ids import choose_request_id
-from loramux.api.rest.failures import error_body
-from loramux.api.statuses import RETRY_AFTER_SECONDS
-from loramux.api.tasks import find_tasks
-from loramux.api.whole_post import WholePostParser
-from loramux.errors import LoramuxError
+from loramux.api.parking import Parking
+from loramux.api.refusals import Refusals
 from loramux.gateway.core import Gateway
 from loramux.gateway.throttle import BURST_SECONDS
 from loramux.gateway.types import Caller
@@ -26,35 +24,26 @@ from loramux.gateway.types import Caller
 _MAX_HELD_BYTES = 64 << 10
 _MAX_IN_A_TURN = 128  # of the event loop, so that a long burst lets other tenants in
 _FLOODER_SECONDS = 1.0  # for which a refused key is remembered
-# Only a guess at the key, since nothing is parsed yet. A wrong one costs time, and changes no answer.
 _AUTHORIZATION = re.compile(rb"\r\nauthorization: ([^\r]*)", re.IGNORECASE)
-_REFUSAL = (
-    b"content-type: application/json\r\ncontent-length: %d\r\nretry-after: %d\r\n"
-    b"x-request-id: %b\r\nx-content-type-options: nosniff\r\n\r\n%b"
-)
 
 
-@dataclass(slots=True)
-class _Verdict:
-    """A key's refusal. It holds for one turn of the event loop."""
-
+class _Flooder(NamedTuple):
     caller: Caller
-    error: LoramuxError
-    body: bytes
-    request_ids: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # by model and task
+    expiry: asyncio.TimerHandle
 
 
 class Shedder:
-    """What a server's connections share."""
+    """What a server's connections share. A key, here, is the value of an `Authorization` header."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        tasks = "|".join(re.escape(task.name) for task in find_tasks())
-        self._task_path = re.compile(rf"/v1/models/([\w.@-]+)/({tasks})", re.ASCII)  # no escapes, no query
-        self._parser = WholePostParser()
-        self._flooders: dict[bytes, Caller] = {}  # by `Authorization`
+        self._refusals = Refusals(gateway)
+        self._flooders: dict[bytes, _Flooder] = {}  # by key
         self._holders: deque[SheddingProtocol] = deque()
         self._burst: asyncio.Task[None] | None = None
+        self.parking: Parking[SheddingProtocol] = Parking()
+        self._parked_keys: set[bytes] = set()
+        self._proxies: set[str] = set()  # hosts that sent another key on a parked connection, in this flood
 
     @property
     def active(self) -> bool:
@@ -64,91 +53,113 @@ class Shedder:
         """Takes over `data` if it seems to begin a request that has no room just now."""
         if not data.startswith(b"POST /v1/models/") or len(data) > _MAX_HELD_BYTES:
             return False
-        found = _AUTHORIZATION.search(data)
-        authorization = found[1] if found else b""
-        if caller := self._flooders.get(authorization):
-            if self._gateway.refusal(caller) is None:
+        key = _guess_key(data)
+        if flooder := self._flooders.get(key):
+            if self._gateway.refusal(flooder.caller) is None:
                 return False
             connection.held = data
             self._holders.append(connection)
             self._burst = self._burst or asyncio.create_task(self._settle_in_bursts())
-        elif verdict := self._judge(authorization):
-            self._flooders[authorization] = verdict.caller
-            asyncio.get_running_loop().call_later(_FLOODER_SECONDS, self._flooders.pop, authorization)
+        elif verdict := self._refusals.judge(key):
+            self._remember(key, verdict.caller)
             connection.held = data
-            self.settle(deque([connection]))
+            self._settle(deque([connection]))
         else:
             return False
         return True
 
-    def settle(self, holders: "deque[SheddingProtocol]") -> None:
-        """Refuses what the first holders hold. One that must go to its route ends the turn, to take its room."""
-        verdicts: dict[bytes, _Verdict | None] = {}
-        refused: list[tuple[SheddingProtocol, bytes]] = []
-        while holders and len(refused) < _MAX_IN_A_TURN:
-            connection = holders.popleft()
-            if refusal := self._refusal(connection.held, verdicts):
-                connection.held = b""
-                refused.append((connection, refusal))
-            elif connection.held:
-                connection.release()
-                break
-        for verdict in filter(None, verdicts.values()):
-            for (model, task), request_ids in verdict.request_ids.items():
-                self._gateway.count_refusals(
-                    verdict.caller,
-                    verdict.error,
-                    protocol="rest",
-                    task=task,
-                    model=model,
-                    request_ids=request_ids,
-                )
-        # Last and together, because a client on this machine wakes at each write, and takes the caches.
-        for connection, refusal in refused:
-            connection.refuse(refusal)
+    def place(self, connection: "SheddingProtocol") -> None:
+        """Parks a connection, or gives it back to the event loop."""
+        if (
+            connection.only_key in self._parked_keys
+            and connection.parkable
+            and connection.host not in self._proxies
+        ):
+            self.parking.add(connection)
+        else:
+            self.parking.discard(connection)
 
-    def _refusal(self, data: bytes, verdicts: dict[bytes, _Verdict | None]) -> bytes | None:
-        """The refusal's own headers and its body. None leaves the request to the route."""
-        url, headers = self._parser.parse(data) or (b"", {})
-        path = self._task_path.fullmatch(url.decode("latin-1"))
-        if path is None or b"sec-fetch-site" in headers:
-            return None
-        authorization = headers.get(b"authorization", b"")
-        verdict = verdicts[authorization] = verdicts.get(authorization) or self._judge(authorization)
-        if verdict is None:
-            return None
-        request_id = choose_request_id(headers.get(b"x-request-id", b"").decode("latin-1"))
-        verdict.request_ids.setdefault((path[1], path[2]), []).append(request_id)
-        return _REFUSAL % (len(verdict.body), RETRY_AFTER_SECONDS, request_id.encode(), verdict.body)
-
-    def _judge(self, authorization: bytes) -> _Verdict | None:
-        try:
-            caller = self._gateway.identify(authorization.decode("latin-1"))
-            error = self._gateway.refusal(caller)
-        except LoramuxError:
-            return None
-        return _Verdict(caller, error, orjson.dumps(error_body(error, "rest"))) if error else None
+    def settle_now(self, connection: "SheddingProtocol") -> None:
+        if connection in self.parking:
+            connection.hold(self.parking.read(connection))
+        self._settle(deque([connection]))
 
     async def _settle_in_bursts(self) -> None:
-        while self._holders:
+        while self._holders or self._parked_keys:
             await asyncio.sleep(BURST_SECONDS)
             holders, self._holders = self._holders, deque()
+            for connection in self.parking.readable():
+                connection.hold(self.parking.read(connection))
+                holders.append(connection)
+            self._choose_parked_keys()  # now, when backlogs are at their shortest
             while holders:
-                self.settle(holders)
+                self._settle(holders)
                 await asyncio.sleep(0)
+        self._proxies.clear()
         self._burst = None
+
+    def _settle(self, holders: "deque[SheddingProtocol]") -> None:
+        """Refuses what the first holders hold. One that must go to its route ends the turn, to take its room."""
+        refused: list[tuple[SheddingProtocol, bytes, bytes]] = []
+        while holders and len(refused) < _MAX_IN_A_TURN:
+            connection = holders.popleft()
+            if refusal := self._refusals.make(connection.held):
+                connection.held = b""
+                refused.append((connection, *refusal))
+            elif connection.held:
+                self._release(connection)
+                break
+        for key, caller in self._refusals.count().items():
+            self._remember(key, caller)
+        # Last and together, because a client on this machine wakes at each write, and takes the caches.
+        for connection, key, response in refused:
+            connection.refuse(key, response)
+            self.place(connection)
+
+    def _release(self, connection: "SheddingProtocol") -> None:
+        if connection in self.parking and _guess_key(connection.held) != connection.only_key:
+            self._proxies.add(connection.host)
+            self._review_parking()
+        connection.release()
+
+    def _remember(self, key: bytes, caller: Caller) -> None:
+        if known := self._flooders.get(key):
+            known.expiry.cancel()
+        expiry = asyncio.get_running_loop().call_later(_FLOODER_SECONDS, self._flooders.pop, key)
+        self._flooders[key] = _Flooder(caller, expiry)
+
+    def _choose_parked_keys(self) -> None:
+        keys = {key for key, flooder in self._flooders.items() if self._gateway.has_backlog(flooder.caller)}
+        dropped, self._parked_keys = self._parked_keys - keys, keys
+        if dropped:
+            self._review_parking()
+
+    def _review_parking(self) -> None:
+        for connection in self.parking:
+            self.place(connection)
 
 
 class SheddingProtocol(GuardedProtocol):
     shedder: Shedder
     held = b""  # from the start of a request, and unseen by this connection's own parser
+    only_key: bytes | None = None  # that every request on it has had
+    _used = False
 
     @classmethod
     def with_shedder(cls, shedder: Shedder) -> type["SheddingProtocol"]:
         return type(cls.__name__, (cls,), {"shedder": shedder})
 
+    @property
+    def host(self) -> str:
+        return self.client[0] if self.client else ""
+
+    @property
+    def parkable(self) -> bool:
+        return self.scheme == "http" and self.between_requests  # Parking would read beneath TLS.
+
     def connection_lost(self, exc: Exception | None) -> None:
         self.held = b""
+        self.shedder.parking.discard(self)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -160,16 +171,40 @@ class SheddingProtocol(GuardedProtocol):
         elif not (self.shedder.active and self.between_requests and self.shedder.take(self, data)):
             super().data_received(data)
 
+    def on_headers_complete(self) -> None:
+        self._note_key(dict(self.headers).get(b"authorization", b""))
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self.shedder.place(self)
+
     def shutdown(self) -> None:
-        self.shedder.settle(deque([self]))
+        self.shedder.settle_now(self)
         super().shutdown()
+
+    def hold(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self.held += data
 
     def release(self) -> None:
         """Lets what is held go the usual way."""
         data, self.held = self.held, b""
+        self.shedder.parking.discard(self)
         if not self.transport.is_closing():
             super().data_received(data)
 
-    def refuse(self, refusal: bytes) -> None:
+    def refuse(self, key: bytes, refusal: bytes) -> None:
+        self._note_key(key)
         usual = b"".join([b"%b: %b\r\n" % header for header in self.server_state.default_headers])
         self.answer_directly(STATUS_LINE[429] + usual + refusal)
+
+    def _note_key(self, key: bytes) -> None:
+        self.only_key = key if key == self.only_key or not self._used else None
+        self._used = True
+
+
+def _guess_key(data: bytes) -> bytes:
+    """Nothing is parsed yet. A wrong guess costs time, and changes no answer."""
+    found = _AUTHORIZATION.search(data)
+    return found[1] if found else b""

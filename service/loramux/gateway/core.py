@@ -70,6 +70,10 @@ class Gateway:
         """What `check_room` would raise for the tenant's rate or concurrency, without its wait."""
         return self._inference.throttle.refusal(caller.tenant_for("infer"))
 
+    def has_backlog(self, caller: Caller) -> bool:
+        """Whether the tenant has so many requests under way that one more is in no hurry."""
+        return self._inference.throttle.has_backlog(caller.tenant_for("infer"))
+
     @property
     def flooded(self) -> bool:
         """Whether some tenant had such a refusal a moment ago."""
