@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from time import perf_counter
 from typing import Literal
 
@@ -12,10 +13,13 @@ from loadtests.stats import Run, Sample
 MAX_REQUESTS = 200_000  # of one run
 MAX_IN_FLIGHT = 8192  # of Poisson arrivals; one that finds this many unanswered counts as failed
 PATIENCE_SECONDS = 90.0  # for answers, after the last request was due
+TICK_SECONDS = 0.001  # of uvloop's timers, which round a shorter wait down to none
 
 Popularity = Literal["uniform", "zipf"]
 # Sends the workload's next request and fills in the sample. It raises if no answer came.
 Send = Callable[[Sample], Awaitable[None]]
+# When the running send's request is to leave, if it was started ahead of time. Only `HttpClient` heeds it.
+LEAVE_AT: ContextVar[float] = ContextVar("leave_at", default=0.0)
 
 
 class Refused(Exception):
@@ -84,18 +88,24 @@ async def waves(send: Send, in_flight: int, seconds: float) -> Run:
     return run
 
 
-async def open_loop(send: Send, times: list[float]) -> Run:
-    """Sends at the given times, whether or not earlier requests were answered."""
+async def open_loop(send: Send, times: list[float], lead: float = 0.0) -> Run:
+    """Sends at the given times, whether or not earlier requests were answered.
+
+    With a `lead`, sends start in groups, up to that many seconds early, and must heed `LEAVE_AT`. It saves CPU time:
+    all that then runs at each arrival, from cold caches, is one write.
+    """
     run = Run(perf_counter(), [])
     unanswered: set[asyncio.Task[None]] = set()
     for offset in times:
         run.samples.append(sample := Sample(run.started + offset))
-        while (early := sample.due - perf_counter()) > 0:
-            await asyncio.sleep(max(early, 0.001))  # uvloop rounds a shorter sleep down to a spin
+        while (early := sample.due - lead - perf_counter()) > 0:
+            await asyncio.sleep(max(early, lead / 2, TICK_SECONDS))
         if len(unanswered) >= MAX_IN_FLIGHT:
             sample.finished, sample.outcome, sample.error = sample.due, "failed", "Too many in flight."
             continue
+        early_start = LEAVE_AT.set(sample.due)
         task = asyncio.create_task(attempt(send, sample))
+        LEAVE_AT.reset(early_start)
         unanswered.add(task)
         task.add_done_callback(unanswered.discard)
     await finish(list(unanswered), PATIENCE_SECONDS)

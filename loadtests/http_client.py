@@ -11,7 +11,7 @@ from typing import Any, cast
 import httptools
 import orjson
 
-from loadtests.arrivals import Refused
+from loadtests.arrivals import LEAVE_AT, TICK_SECONDS, Refused
 
 LOOPBACK = "127.0.0.1"
 MAX_IDLE_SECONDS = (
@@ -63,12 +63,16 @@ class Connection(asyncio.Protocol):
         self.parser = httptools.HttpResponseParser(self)
         self.response = Response()
         self.answer: asyncio.Future[Response] | None = None
+        self.leaving: asyncio.TimerHandle | None = None
         self.last_used = 0.0
 
     def exchange(self, request: bytes) -> asyncio.Future[Response]:
-        self.response = Response()
-        self.answer = asyncio.get_running_loop().create_future()
-        self.transport.write(request)
+        loop = asyncio.get_running_loop()
+        self.response, self.answer = Response(), loop.create_future()
+        if (early := LEAVE_AT.get() - perf_counter()) > 0:
+            self.leaving = loop.call_later(early + TICK_SECONDS, self.transport.write, request)
+        else:
+            self.transport.write(request)
         return self.answer
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -79,6 +83,8 @@ class Connection(asyncio.Protocol):
         self.parser.feed_data(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self.leaving:
+            self.leaving.cancel()
         if self.answer and not self.answer.done():
             self.answer.set_exception(exc or ConnectionError("The server closed the connection."))
 

@@ -51,11 +51,12 @@ class Workload(ABC):
     def judge(self) -> None:
         """Makes the checks that cost too much to make while the clock runs."""
 
-    async def run(self, seconds: float) -> Run:
+    async def run(self, seconds: float, lead: float = 0.0) -> Run:
+        """`lead` is `open_loop`'s."""
         if self.case.rate is None:
             return await self.closed_loop(seconds)
         times = arrivals.poisson_times(self.case.rate, seconds, next(self.seeds))
-        return await arrivals.open_loop(self.send, times)
+        return await arrivals.open_loop(self.send, times, lead)
 
 
 Request = tuple[int, Question, Callable[[], Awaitable[str]]]  # the adapter, the text, and what sends them

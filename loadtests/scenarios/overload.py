@@ -12,12 +12,14 @@ from loadtests.systems.loramux import Tenant
 from loadtests.workloads import Case
 
 OVERLOAD = 5
+LEAD_SECONDS = 0.1  # by which requests are made ready; they still leave when due
 # With more in flight, batches are fuller and the rate may be higher. The peak is the better of the two.
 PEAKS = {"usual": Case(), "deep": Case(in_flight=SATURATING.in_flight)}
 
 
 async def measure(name: str, bench: Bench, tenant: Tenant) -> None:
     """The peak is measured again before each flood, so that a machine's drift touches them alike."""
+    tenant.server.http.close()  # Connections that carried other tenants would pass for a proxy's.
     start, end = window(bench)
     loads = {load: await bench.ready(tenant, case) for load, case in PEAKS.items()}
     runs: dict[str, list[Run]] = {load: [] for load in loads}
@@ -27,7 +29,7 @@ async def measure(name: str, bench: Bench, tenant: Tenant) -> None:
             runs[load].append(await bench.timed(tenant, workload.run(bench.options.seconds)))
         peak = max(summarize(own).requests_per_second for own in runs.values())
         flood = await bench.ready(tenant, Case(rate=OVERLOAD * peak))
-        floods.append(await bench.timed(tenant, flood.run(end)))
+        floods.append(await bench.timed(tenant, flood.run(end, LEAD_SECONDS)))
     peaks = [bench.record(f"{name}/{load}", tenant, runs[load], case) for load, case in PEAKS.items()]
     summary = bench.record(f"{name}/flood", tenant, floods, flood.case)
     bench.results.figures[name] = {

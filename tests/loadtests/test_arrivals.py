@@ -1,12 +1,15 @@
 import asyncio
+import contextlib
 import time
 from collections import Counter
 
 import numpy as np
 import pytest
+import uvloop
 
 from loadtests import arrivals
-from loadtests.stats import Sample
+from loadtests.http_client import LOOPBACK, HttpClient, encode_post
+from loadtests.stats import Run, Sample
 
 
 def test_poisson_gaps_are_exponential() -> None:
@@ -65,6 +68,27 @@ def test_an_open_loop_does_not_wait_for_answers() -> None:
         return len((await arrivals.open_loop(send, [0.0, 0.01, 0.02])).answered)
 
     assert asyncio.run(main()) == 3
+
+
+@pytest.mark.parametrize("lead", [0.0, 0.5])
+def test_a_request_that_is_made_ready_early_leaves_when_it_is_due(lead: float) -> None:
+    times, arrived = [0.0, 0.05, 0.1, 0.6, 0.7], []
+
+    async def answer(reader, writer) -> None:
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
+            while await reader.readuntil(b"{}"):
+                arrived.append(time.perf_counter())
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+
+    async def main() -> Run:
+        async with await asyncio.start_server(answer, LOOPBACK, 0) as server:
+            with contextlib.closing(HttpClient(server.sockets[0].getsockname()[1])) as client:
+                return await arrivals.open_loop(lambda _: client.send(encode_post("/", {}, {})), times, lead)
+
+    run = uvloop.run(main())
+    assert len(run.answered) == len(times)
+    for sample, arrival in zip(run.samples, arrived, strict=True):
+        assert arrival > sample.due - arrivals.TICK_SECONDS
 
 
 def test_refusals_failures_and_silence_are_told_apart(monkeypatch: pytest.MonkeyPatch) -> None:
