@@ -36,6 +36,7 @@ SCENARIOS = {
         fairness.SHARES,
         overload.SHARED_CORES,
         overload.APART,
+        overload.GRPC,
         accuracy.ACCURACY,
     )
 }

@@ -1,5 +1,6 @@
 """How much work is still completed when five times as much arrives."""
 
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -8,6 +9,7 @@ from loadtests.results import Results, Row, Target
 from loadtests.scenarios.base import Scenario
 from loadtests.scenarios.fairness import SATURATING, window
 from loadtests.stats import Run, summarize
+from loadtests.systems.base import Protocol
 from loadtests.systems.loramux import Tenant
 from loadtests.workloads import Case
 
@@ -17,20 +19,22 @@ LEAD_SECONDS = 0.1  # by which requests are made ready; they still leave when du
 PEAKS = {"usual": Case(), "deep": Case(in_flight=SATURATING.in_flight)}
 
 
-async def measure(name: str, bench: Bench, tenant: Tenant) -> None:
+async def measure(name: str, protocol: Protocol, bench: Bench, tenant: Tenant) -> None:
     """The peak is measured again before each flood, so that a machine's drift touches them alike."""
     tenant.server.http.close()  # Connections that carried other tenants would pass for a proxy's.
     start, end = window(bench)
-    loads = {load: await bench.ready(tenant, case) for load, case in PEAKS.items()}
+    lead = LEAD_SECONDS if protocol == "rest" else 0.0
+    cases = {load: replace(case, protocol=protocol) for load, case in PEAKS.items()}
+    loads = {load: await bench.ready(tenant, case) for load, case in cases.items()}
     runs: dict[str, list[Run]] = {load: [] for load in loads}
     floods: list[Run] = []
     for _ in range(bench.options.repeats):
         for load, workload in loads.items():
             runs[load].append(await bench.timed(tenant, workload.run(bench.options.seconds)))
         peak = max(summarize(own).requests_per_second for own in runs.values())
-        flood = await bench.ready(tenant, Case(rate=OVERLOAD * peak))
-        floods.append(await bench.timed(tenant, flood.run(end, LEAD_SECONDS)))
-    peaks = [bench.record(f"{name}/{load}", tenant, runs[load], case) for load, case in PEAKS.items()]
+        flood = await bench.ready(tenant, Case(rate=OVERLOAD * peak, protocol=protocol))
+        floods.append(await bench.timed(tenant, flood.run(end, lead)))
+    peaks = [bench.record(f"{name}/{load}", tenant, runs[load], case) for load, case in cases.items()]
     summary = bench.record(f"{name}/flood", tenant, floods, flood.case)
     bench.results.figures[name] = {
         "peak": peak,
@@ -55,11 +59,11 @@ def rows(name: str, where: str, results: Results) -> list[Row]:
     return [row]
 
 
-def scenario(name: str, where: str, server: str) -> Scenario:
+def scenario(name: str, where: str, server: str, protocol: Protocol = "rest") -> Scenario:
     return Scenario(
         name=name,
         about=f"five times capacity, {where}",
-        measure=partial(measure, name),
+        measure=partial(measure, name, protocol),
         rows=partial(rows, name, where),
         server=server,
     )
@@ -67,3 +71,4 @@ def scenario(name: str, where: str, server: str) -> Scenario:
 
 SHARED_CORES = scenario("overload", "sent from the server's cores", "main")
 APART = scenario("overload-apart", "sent from a core of their own", "apart")
+GRPC = scenario("overload-grpc", "over gRPC, sent from a core of their own", "apart", "grpc")
