@@ -44,6 +44,12 @@ class Connection:
         self.writer.write(request)
         return await self.reply()
 
+    async def send_in_two(self, data: bytes, cut: int, chance) -> None:
+        """The pauses are none, shorter than a burst, or longer."""
+        for piece in (data[:cut], data[cut:]):
+            self.writer.write(piece)
+            await asyncio.sleep(chance.choice([0, 0.002, 0.06]))
+
     async def reply(self) -> Reply:
         async with asyncio.timeout(10):
             status, *lines = (await self.reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")

@@ -123,9 +123,7 @@ async def test_mixed_callers_on_shared_connections_get_their_own_answers_in_orde
             sent = [(f"{chance.random()}", *chance.choice(kinds)) for _ in range(chance.choice([1, 1, 1, 3]))]
             data = b"".join(post(request_id=request_id, **options) for request_id, _, options in sent)
             cut = chance.choice([len(data), chance.randrange(min(len(data), 400))])
-            for piece in (data[:cut], data[cut:]):
-                connection.writer.write(piece)
-                await asyncio.sleep(chance.choice([0, 0.002, 0.06]))
+            await connection.send_in_two(data, cut, chance)
             for request_id, status, _ in sent:
                 reply = await connection.reply()
                 assert (reply.headers["x-request-id"], reply.status) == (request_id, status)

@@ -163,9 +163,7 @@ async def test_callers_that_come_and_go_get_their_own_answers_in_order(flood, se
                 ]
                 data = b"".join(post(key, request_id, **options) for request_id, _, options in sent)
                 cut = chance.choice([len(data), chance.randrange(180, 400)])
-                for piece in (data[:cut], data[cut:]):
-                    connection.writer.write(piece)
-                    await asyncio.sleep(chance.choice([0, 0.002, 0.06]))
+                await connection.send_in_two(data, cut, chance)
                 for request_id, status, _ in sent:
                     reply = await connection.reply()
                     assert (reply.headers["x-request-id"], reply.status) == (request_id, status)

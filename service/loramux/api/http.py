@@ -84,13 +84,11 @@ class GuardedProtocol(HttpToolsProtocol):
     @property
     def between_requests(self) -> bool:
         """Whether the next bytes begin a request, and its answer would be the next thing that the client reads."""
+        if self.flow.write_paused:
+            return False
         if self.cycle is None:
-            return self._unframed_bytes == 0 and not self.flow.write_paused
-        return (
-            self._expecting is _Expecting.NOTHING
-            and self.cycle.response_complete
-            and not self.flow.write_paused
-        )
+            return self._unframed_bytes == 0
+        return self._expecting is _Expecting.NOTHING and self.cycle.response_complete
 
     def answer_directly(self, response: bytes) -> None:
         """For a whole request that came `between_requests`, and that `data_received` was never given."""

@@ -31,9 +31,8 @@ class Parking(Generic[C]):
 
     def add(self, connection: C) -> None:
         if connection not in self._descriptors and not connection.transport.is_closing():
-            descriptor = self._descriptors[connection] = connection.transport.get_extra_info(
-                "socket"
-            ).fileno()
+            descriptor = connection.transport.get_extra_info("socket").fileno()
+            self._descriptors[connection] = descriptor
             self._selector.register(descriptor, selectors.EVENT_READ, connection)
             connection.transport.pause_reading()
 

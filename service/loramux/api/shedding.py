@@ -3,8 +3,8 @@
 A request that finds its tenant at a limit is held until the next burst, when the processor's caches serve many. If
 there is still no room, it is refused there. Anything unusual goes to the route.
 
-While that tenant also has a backlog, connections that are its alone are parked: they are read only in bursts. Its
-requests lose nothing by that, since they would queue for longer.
+While that tenant also has a backlog, connections that are its alone are parked: they are read only in bursts. A
+request that joins the backlog loses nothing by that, since it would queue for longer.
 """
 
 import asyncio

@@ -103,8 +103,8 @@ class Call:
         self._finish(None)
         return self.answer
 
-    def refuse(self, error: BaseException, request_ids: Sequence[str] = ()) -> None:
-        """`request_ids` make it stand for several requests."""
+    def refuse(self, error: BaseException, request_ids: Sequence[str]) -> None:
+        """Stands for one request for each of `request_ids`."""
         if self._caller is not None and self._caller.tenant is not None:
             try:
                 self._route = self._shared.router.resolve(self._caller.tenant, self._request.model)
@@ -188,11 +188,10 @@ class Call:
             shared.admitted[revision] -= 1
             if not shared.admitted[revision]:
                 del shared.admitted[revision]
-        self._record(error)
+        self._record(error, [self._request.request_id])
 
-    def _record(self, error: BaseException | None, request_ids: Sequence[str] = ()) -> None:
+    def _record(self, error: BaseException | None, request_ids: Sequence[str]) -> None:
         request, route, ticket = self._request, self._route, self._ticket
-        request_ids = request_ids or [request.request_id]
         status = _status(error)
         sample = Sample(
             tenant=self._caller.tenant if self._caller else None,
