@@ -1,10 +1,12 @@
 """Where a base computes, and with what."""
 
+import inspect
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.nn.attention import varlen
 
 from loramux.engine import kernels
 from loramux.engine.kernels import Kernels
@@ -41,4 +43,5 @@ def choose_backend(device: str, build: str = "auto") -> Backend:
     ampere = torch.cuda.get_device_capability() >= (8, 0)
     dtype = torch.bfloat16 if ampere else torch.float16
     gpu = torch.device("cuda", torch.cuda.current_device())
-    return Backend(gpu, dtype, varlen=ampere and build != "torch", stacks=True)
+    paged = "block_table" in inspect.signature(varlen.varlen_attn).parameters  # not in torch 2.11
+    return Backend(gpu, dtype, varlen=ampere and paged and build != "torch", stacks=True)
