@@ -31,7 +31,7 @@ COPY service service
 # pip goes on when the kernels fail to compile, which would leave a slower image and no sign of it.
 RUN pip install --no-deps . \
     && if [ "$(uname -m)" = x86_64 ]; then \
-        ls /opt/loramux/lib/python*/site-packages/loramux/engine/kernels/_avx2*.so; \
+        ls /opt/loramux/lib/python*/site-packages/loramux/engine/kernels/cpu/_avx2*.so; \
     fi
 
 FROM ${BASE}

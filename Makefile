@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard service/loramux/engine/kernels/*.[ch])
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard service/loramux/engine/kernels/cpu/*.[ch])
 
 .PHONY: serve test test-large test-cuda lint benchmark install install-dev
 

@@ -6,7 +6,7 @@ import sys
 
 from setuptools import Extension, setup
 
-FOLDER = "service/loramux/engine/kernels"
+FOLDER = "service/loramux/engine/kernels/cpu"
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"]
 INSTRUCTION_SETS = {
     "avx2": ["-mavx2", "-mfma"],
@@ -16,7 +16,7 @@ INSTRUCTION_SETS = {
 
 kernels = [
     Extension(
-        f"loramux.engine.kernels._{name}",
+        f"loramux.engine.kernels.cpu._{name}",
         sources=[f"{FOLDER}/{name}.c"],
         depends=glob.glob(f"{FOLDER}/*.[ch]"),
         extra_compile_args=["-O3", "-fopenmp", *flags],

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import load_file, save
 
 import loramux
-from loramux.engine.checkpoint import locate
+from loramux.engine.models.checkpoint import locate
 
 BERT = "google-bert/bert-base-uncased"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

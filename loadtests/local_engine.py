@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from loramux import parameters
-from loramux.engine.core import Engine
+from loramux.engine.engine import Engine
 from loramux.engine.settings import EngineSettings
 from loramux.jobs import Delta, Done, Event, Failed, Job
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from peft import PeftModel
 
-import loramux.engine.layers.nf4  # noqa: F401 (before PEFT imports bitsandbytes)
+import loramux.engine.quant.nf4  # noqa: F401 (before PEFT imports bitsandbytes)
 from loadtests.adapters import checkpoint
 
 transformers.logging.set_verbosity_error()  # a new head is reported as missing until its adapter brings it

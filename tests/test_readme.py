@@ -10,7 +10,7 @@ import warnings
 import pytest
 
 from loramux.config import DEFAULT_BASES
-from loramux.engine.checkpoint import locate
+from loramux.engine.models.checkpoint import locate
 from loramux.errors import StartupError
 from tests.cli.invoking import Cli
 from tests.cluster.services import find

@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from loramux.engine.settings import EngineSettings, KernelBuild, Quantization
+from loramux.engine.settings import Dtype, EngineSettings, KernelBuild, Quantization
 from loramux.errors import StartupError
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
@@ -68,6 +68,8 @@ class BaseConfig(_Section):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: KernelBuild | None = None
+    dtype: Dtype | None = None
+    cuda_graphs: bool | None = None
     threads: PositiveInt | None = None
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_batch_tokens: PositiveInt | None = None
@@ -76,6 +78,7 @@ class BaseConfig(_Section):
     kv_cache_bytes: PositiveInt | None = None
     kv_page_tokens: PositiveInt | None = None
     adapter_cache_bytes: PositiveInt | None = None
+    adapter_host_bytes: Count | None = None
     adapter_spill_bytes: Count | None = None
     stall_seconds: PositiveFloat | None = None
 

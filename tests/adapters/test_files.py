@@ -168,8 +168,10 @@ def test_an_untrained_adapter_loads_with_a_notice(engine, folder):
 
 
 def test_a_resident_adapter_takes_no_more_than_its_tensors(engine, original):
-    adapter = engine.engine._library.load(("a", engine.upload(original)))
-    assert adapter.nbytes == sum(tensor.nbytes for tensor in load_file(original / WEIGHTS).values())
+    adapter = engine.load(engine.upload(original))
+    tensors = load_file(original / WEIGHTS).values()
+    # Beside its table, each tensor starts on a cache line.
+    assert adapter.buffer.nbytes == sum(-(-part.nbytes // 64) * 64 for part in (adapter.spec.table, *tensors))
 
 
 @pytest.mark.skipif("PUBLISHED_ADAPTERS" not in os.environ, reason="PUBLISHED_ADAPTERS names no folder")

@@ -23,16 +23,16 @@ class Results(TorchDispatchMode):
         return result
 
 
-def load(engine, digest):
-    return engine.engine._library.load(("a", digest))
-
-
-def test_the_low_rank_buffer_is_made_once(engines, tmp_path):
+def test_the_buffer_is_made_once(engines, tmp_path):
     engine = engines("bert")
     digest = engine.upload(make_adapter(engine.model, tmp_path))
     with Results() as results:
-        buffer = load(engine, digest).low_rank.buffer
-    as_long = {tensor.data_ptr() for tensor in results.tensors if tensor.shape == buffer.shape}
+        buffer = engine.load(digest).buffer
+    as_long = {
+        tensor.untyped_storage().data_ptr()
+        for tensor in results.tensors
+        if tensor.nbytes > buffer.nbytes // 2
+    }
     assert as_long == {buffer.data_ptr()}
 
 
@@ -49,10 +49,10 @@ def test_the_low_rank_buffer_is_made_once(engines, tmp_path):
 def test_an_adapter_does_not_change_with_its_file(engines, tmp_path, config):
     engine = engines("bert")
     digest = engine.upload(make_adapter(engine.model, tmp_path, config=config))
-    adapter = load(engine, digest)
-    before = [tensor.clone() for tensor in adapter.tensors()]
+    adapter = engine.load(digest)
+    before = adapter.buffer.clone()
     file = engine.stored(digest) / WEIGHTS
     with file.open("r+b") as stream:
         stream.write(bytes(file.stat().st_size))
-    assert before
-    assert all(torch.equal(*pair) for pair in zip(before, adapter.tensors(), strict=True))
+    assert before[adapter.spec.table.nbytes :].any()
+    assert before.equal(adapter.buffer)

@@ -130,9 +130,7 @@ def test_any_mix_matches_peft(engines, tmp_path, seed):
     draw = random.Random(seed)
     family = FAMILIES[seed % len(FAMILIES)]
     engine = engines(family, kernels=draw.choice(["auto", "torch"]), max_batch_tokens=draw.choice([16, 4096]))
-    linear = [
-        name for name, layer in engine.engine._planner._base.blueprint.trunk.items() if layer.kind == "linear"
-    ]
+    linear = [name for name, layer in engine.base.blueprint.backbone.items() if layer.kind == "linear"]
     cases = []
     for number in range(4):
         task = draw.choice(tasks_of(family))
@@ -159,7 +157,7 @@ def test_methods_on_a_quantized_base_match_peft_on_the_same_rounded_weights(
             engine.model, tmp_path / name, config=configs(family, engine.model, task)[name]
         )
         reference = Reference(engine.model, task, adapter)
-        for path, layer in engine.engine._planner._base.blueprint.trunk.items():
+        for path, layer in engine.base.blueprint.backbone.items():
             if layer.kind == "linear":
                 weight = layer.read("weight")
                 reference.model.get_base_model().get_submodule(path).weight.data = (
@@ -207,8 +205,14 @@ def test_a_copy_of_the_tokenizer_or_of_a_table_costs_nothing(engines, tmp_path):
     engine = engines("llama", quantization="int8")
     trained_model(engine.model, "text-generation").save_pretrained(tmp_path, save_embedding_layers=True)
     transformers.AutoTokenizer.from_pretrained(engine.model).save_pretrained(tmp_path)
-    adapter = engine.engine._library.load(("a", engine.upload(tmp_path)))
-    assert (adapter.vocabulary, adapter.edits, adapter.nbytes, engine.report.notices) == (None, {}, 7168, ())
+    adapter = engine.load(engine.upload(tmp_path)).spec
+    assert (adapter.traits.vocabulary, adapter.overrides, adapter.replaced, engine.report.notices) == (
+        None,
+        {},
+        0,
+        (),
+    )
+    assert adapter.nbytes == 7168 + 704  # its LoRA, and its table of 22 layers
 
 
 def test_an_adapters_own_chat_template(engines, tmp_path):
@@ -235,7 +239,7 @@ def test_an_adapters_own_chat_template(engines, tmp_path):
     assert result.text == reference.generate(messages, 8)
 
 
-def test_an_adapter_trained_on_the_bare_trunk(engines, tmp_path):
+def test_an_adapter_trained_on_the_bare_backbone(engines, tmp_path):
     engine = engines("bert")
     config = peft.LoraConfig(r=4, target_modules=["query", "dense"])
     make_adapter(engine.model, tmp_path, "feature-extraction", config=config)

@@ -207,5 +207,5 @@ def test_any_damage_gives_a_clean_refusal_or_a_working_adapter(engine, original,
             str(error).encode()
             refused += 1
         else:
-            assert engine.engine._library.load(("a", digest)).nbytes
+            assert engine.load(digest).spec.nbytes
     assert 150 < refused < 400

@@ -13,7 +13,7 @@ NEEDED += ["1_Pooling/config.json", "tokenizer_config.json", "vocab.txt"]
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/config.json", "onnx/model.onnx"]
 LOCATE = """
 import json, sys
-from loramux.engine.checkpoint import locate
+from loramux.engine.models.checkpoint import locate
 from loramux.errors import StartupError
 try:
     found = locate(*sys.argv[1:])

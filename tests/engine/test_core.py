@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,20 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loramux import errors
-from loramux.engine import resources
-from loramux.engine.runner import Runner
-from tests.support.engines import LocalEngine
+from loramux.engine import resources, step_loop
+from loramux.engine.model_runner import ModelRunner
+from tests.support.engines import LocalEngine, wait_until
 from tests.support.models import make_adapter
 from tests.support.parity import TEXTS, Case, check_together
 
 LONG = {"max_new_tokens": 4000, "ignore_eos": True, "stream": True}
-
-
-def wait_until(condition):
-    limit = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < limit
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +25,7 @@ def adapters(bases, tmp_path_factory):
     return [make_adapter(bases("llama"), folder / str(seed), "text-generation", seed) for seed in range(5)]
 
 
-ROOM_FOR_TWO = 16_000  # Each of the adapters above takes 7,168 bytes.
+ROOM_FOR_TWO = 16_000  # Each of the adapters above takes 7,872 bytes.
 
 
 def test_cancelling_frees_the_pages(engines):
@@ -124,7 +116,7 @@ def test_a_stream_survives_its_adapter_being_deleted_and_crowded(bases, adapters
         with pytest.raises(errors.InvalidAdapter):  # Neither memory nor the spill file still has it.
             engine.ask("text-generation", "hello", **options)
         engine.engine.forget("a", None)
-        assert engine.engine.take_stats().adapter_bytes == 0
+        wait_until(lambda: engine.engine.take_stats().adapter_bytes == 0)
 
 
 def test_a_cancelled_job_makes_room_before_the_step_ends(engines):
@@ -178,15 +170,18 @@ def test_bad_inputs_fail_alone(engines):
 )
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_a_failed_step_fails_only_the_job_that_caused_it(engines, monkeypatch, family, raised, expected):
-    engine, run = engines(family), Runner.run
+    engine, run, build, built = engines(family), ModelRunner.run, step_loop.build_batch, []
 
-    def fail_late(self, chunks):
-        outcomes = run(self, chunks)
-        if len(chunks) > 2 or any(chunk.sequence.request.job.tenant == "cause" for chunk in chunks):
+    def fail_late(self, batch):
+        running = run(self, batch)
+        if len(built[-1]) > 2 or any(chunk.sequence.request.job.tenant == "cause" for chunk in built[-1]):
             raise raised
-        return outcomes
+        return running
 
-    monkeypatch.setattr(Runner, "run", fail_late)
+    monkeypatch.setattr(
+        step_loop, "build_batch", lambda chunks, form: built.append(chunks) or build(chunks, form)
+    )
+    monkeypatch.setattr(ModelRunner, "run", fail_late)
     case = Case(engine, "text-generation")
     with engine.paused():
         checks = [case.start(text) for text in TEXTS]
@@ -219,13 +214,13 @@ def test_an_adapter_that_overflows_fails_alone(engines, tmp_path, build):
 def test_when_the_loop_fails_callers_and_health_say_so(bases, monkeypatch, trouble):
     gate = threading.Event()
 
-    def broken(self, chunks):
+    def broken(self, batch):
         if trouble == "stalls":
             gate.wait(60)
         raise torch.AcceleratorError("the device is lost")
 
     with LocalEngine(bases("bert"), stall_seconds=0.2) as engine:
-        monkeypatch.setattr(Runner, "run", broken)
+        monkeypatch.setattr(ModelRunner, "run", broken)
         calls = [engine.start("fill-mask", "a [MASK]") for _ in range(3)]
 
         def unhealthy():

@@ -7,7 +7,6 @@ import peft
 import pytest
 import transformers
 
-from loramux.engine.trunk import PackedTrunk
 from loramux.errors import InvalidAdapter, StartupError
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter, tiny_base, usual_targets
@@ -21,7 +20,7 @@ PADDED = ["t5", "mt5", "bart", "mpnet", "deberta-v2", "bloom", "falcon", "gemma2
 @pytest.mark.parametrize("family", PACKED + PADDED)
 def test_a_mixed_batch_matches_each_input_alone(engines, tmp_path, family):
     engine = engines(family)
-    assert isinstance(engine.engine._planner._base.trunk, PackedTrunk) == (family in PACKED)
+    assert engine.base.packed == (family in PACKED)
     check_together(engine, mixed_cases(engine, family, tmp_path, ranks=(3, 8, 17)))
 
 
@@ -33,7 +32,7 @@ def test_padded_generations_that_join_late_or_are_preempted_change_nothing(engin
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "deberta-v2"])
-def test_other_methods_on_a_padded_trunk(engines, tmp_path, family):
+def test_other_methods_on_a_padded_backbone(engines, tmp_path, family):
     engine = engines(family)
     targets = usual_targets(engine.model)
     table = "word_embeddings" if family == "deberta-v2" else "embed_tokens"

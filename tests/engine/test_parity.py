@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from loramux.engine import kernels
-from loramux.engine.layers import encoder
-from loramux.engine.layers.decoder import FusedDecoder
+from loramux.engine.kernels.cpu import blocks
+from loramux.engine.kernels.cpu import library as kernels
+from loramux.engine.models.packed import PackedBackbone
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter, tiny_base
 from tests.support.parity import TEXTS, Case, check_together, mixed_cases, tasks_of
@@ -88,19 +88,22 @@ def test_int8_stays_close_and_ignores_neighbours(engines, tmp_path, family, buil
 
 
 @pytest.mark.parametrize("build", list(kernels.available()))
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_the_fused_decoder_matches_the_models_own_layers(engines, tmp_path, family, build, monkeypatch):
-    engine = engines(family, quantization="int8", kernels=build)
+    engine = engines(family, quantization="int8", kernels=build, max_batch_tokens=4096)
     configs = [
         peft.LoraConfig(r=5, target_modules="all-linear"),
         peft.PrefixTuningConfig(num_virtual_tokens=3),
+        peft.LoraConfig(r=5, target_modules="all-linear", use_dora=True, bias="all"),
+        peft.IA3Config(target_modules="all-linear", feedforward_modules=r".*mlp\..*"),
     ]
     folders = [
-        make_adapter(engine.model, tmp_path / c.peft_type, "text-generation", config=c) for c in configs
+        make_adapter(engine.model, tmp_path / str(n), "text-generation", config=c)
+        for n, c in enumerate(configs)
     ]
     digests = [None, *map(engine.upload, folders)]
-    fused_steps, run = [], FusedDecoder.__call__
-    monkeypatch.setattr(FusedDecoder, "__call__", lambda *a: fused_steps.append(run(*a)) or fused_steps[-1])
+    fused_rows, plan = [], blocks.CpuBlocks.plan
+    monkeypatch.setattr(blocks.CpuBlocks, "plan", lambda *a: fused_rows.append(len(a[1].lengths)) or plan(*a))
 
     def logprobs(tenant):
         options = {"max_new_tokens": 4, "prompt_logprobs": True, "logit_bias": {70: 100}, "tenant": tenant}
@@ -114,8 +117,8 @@ def test_the_fused_decoder_matches_the_models_own_layers(engines, tmp_path, fami
         )
 
     fused = logprobs("a")
-    assert len(fused_steps) == 4 and all(step is not None for step in fused_steps)
-    monkeypatch.setattr(FusedDecoder, "__call__", lambda *_: None)
+    assert fused_rows == [2 * len(digests)] * 4  # No method takes a sequence off the fused path.
+    monkeypatch.setattr(PackedBackbone, "_fusable", lambda *_: False)
     difference = (fused - logprobs("b")).abs()
     # The last digit of a sum can tip the rounding of an input to 8 bits, and that shows in a few tokens.
     assert difference.median() < 1e-5 and difference.max() < 0.05
@@ -165,15 +168,15 @@ def test_the_fused_encoder_matches_the_models_own_layers(tmp_path, family, sizes
             assert alone == pytest.approx(expected.tolist(), abs=5e-3)
         return together
 
-    group_counts, split = [], encoder.split_into_groups
+    group_counts, split = [], blocks.split_into_groups
     monkeypatch.setattr(
-        encoder, "split_into_groups", lambda *a: group_counts.append(len(split(*a)) - 1) or split(*a)
+        blocks, "split_into_groups", lambda *a: group_counts.append(len(split(*a)) - 1) or split(*a)
     )
     settings = {"quantization": "int8", "kernels": build, "threads": 2, "max_batch_tokens": 4096}
     with LocalEngine(base, **settings) as engine:
         fused = scores(engine)
     assert min(group_counts) == 1 and max(group_counts) > 2
-    monkeypatch.setattr(encoder.FusedEncoder, "fits", lambda _: False)
+    monkeypatch.setattr(PackedBackbone, "_fusable", lambda *_: False)
     with LocalEngine(base, **settings) as engine:
         worst = torch.stack([(a - b).abs().max() for a, b in zip(fused, scores(engine), strict=True)])
     # Where the last digit of a sum tips the rounding of an input to 8 bits, that shows in all of that text.

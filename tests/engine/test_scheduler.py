@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from loramux.engine.admission import Admission
-from loramux.engine.pages import PagePool
+from loramux.engine.attention.pages import PagePool
 from loramux.engine.scheduler import PagedScheduler, Scheduler
 from loramux.engine.sequence import Request, Sequence
 from loramux.errors import Overloaded

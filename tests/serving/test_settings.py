@@ -7,7 +7,7 @@ import re
 import pytest
 
 from loramux.config import BaseConfig, Config, RequestLimits, StoreConfig, TenantDefaults, load_config
-from loramux.engine.checkpoint import Checkpoint
+from loramux.engine.models.checkpoint import Checkpoint
 from loramux.engine.settings import EngineSettings
 from loramux.errors import StartupError
 from loramux.serving import pinning

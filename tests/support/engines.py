@@ -11,19 +11,33 @@ class LocalEngine(local_engine.LocalEngine):
     def __init__(self, model, **settings):
         super().__init__(model, **{"quantization": "none", "threads": 1, "device": "cpu"} | settings)
 
+    @property
+    def base(self):
+        return self.engine._planner._base
+
+    def load(self, digest):
+        """The adapter in the form that runs."""
+        return self.engine._adapter_loader.load(("a", digest))
+
     @contextlib.contextmanager
     def paused(self):
         """Jobs started meanwhile are all planned before the next step, so they share it."""
-        known = set(self.engine._requests)
+        engine, planned = self.engine, set()
+        known, plan = set(engine._requests), engine._plan
+        engine._plan = lambda request, adapter: (plan(request, adapter), planned.add(request.job.id))
         gate, entered = queue.SimpleQueue(), queue.SimpleQueue()
-        self.engine._post(lambda: (entered.put(None), gate.get(timeout=120)))
+        engine._post(lambda: (entered.put(None), gate.get(timeout=120)))
         entered.get(timeout=120)
         try:
             yield
-            limit = time.monotonic() + 60
-            while time.monotonic() < limit and self.engine._inbox.qsize() < len(
-                self.engine._requests.keys() - known
-            ):
-                time.sleep(0.005)
+            wait_until(lambda: planned >= engine._requests.keys() - known, 60)
         finally:
+            del engine._plan
             gate.put(None)
+
+
+def wait_until(condition, seconds=30):
+    limit = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < limit
+        time.sleep(0.005)

@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+import tests.support.devices  # noqa: F401 (before anything imports Triton)
+
 pytest.register_assert_rewrite("tests.support.parity")
 
 

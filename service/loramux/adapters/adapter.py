@@ -1,10 +1,9 @@
-"""An adapter that is ready to run. Nothing changes one after it is built."""
+"""An adapter as it was read from its files. The engine copies it into the form that runs."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 from torch import Tensor
 
 from loramux.text.vocabulary import Vocabulary
@@ -29,64 +28,38 @@ class Edit:
 
 
 @dataclass(eq=False)
-class LowRankWeights:
-    """The `down` and `up` of all the trunk's linear layers, in one buffer."""
+class Traits:
+    """What planning a request needs to know of an adapter. The defaults describe the bare base."""
 
-    buffer: Tensor  # [floats]
-    layout: np.ndarray  # [linear layers, 2]: where `down` starts, and the rank (0 for none). `up` follows it.
-    rank: int  # the largest
-    widest: int  # the largest input or output size among the trunk's linear layers
+    head: str | None = None  # the kind of its classifier; None if it uses the base's heads
+    labels: tuple[str, ...] = ()
+    problem_type: str | None = None
+    reads_segments: bool = True  # the type ids that tell a pair's texts apart
+    vocabulary: Vocabulary | None = None  # None if it is the base's
+    embedding_rows: int | None = None  # None if as the base's
+    prompt_tokens: int = 0
+    prefix_tokens: int = 0
+
+    @property
+    def virtual_tokens(self) -> int:
+        return self.prompt_tokens + self.prefix_tokens
 
 
 @dataclass(eq=False)
 class Adapter:
-    low_rank: LowRankWeights | None = None
-    edits: dict[str, Edit] = field(default_factory=dict)  # by layer; the terms that `low_rank` doesn't hold
+    """Its tensors are float32, and may be views of a mapped file."""
+
+    traits: Traits = field(default_factory=Traits)
+    edits: dict[str, Edit] = field(default_factory=dict)  # by layer
     prompt: Tensor | None = None  # [virtual tokens, embedding size]
     prefix: Tensor | None = None  # [layers, 2, virtual tokens, key heads, head size]
 
-    head: str | None = None  # the kind of its classifier; None if it uses the base's heads
-    projection: Tensor | None = None  # [labels, features + 1]: the classifier's last layer, bias last
-    labels: tuple[str, ...] = ()
-    problem_type: str | None = None
-    reads_segments: bool = True  # the type ids that tell a pair's texts apart
-
-    vocabulary: Vocabulary | None = None  # None if it is the base's
-    embedding_rows: int | None = None  # None if as the base's
-
-    @property
-    def virtual_tokens(self) -> int:
-        if self.prompt is not None:
-            return len(self.prompt)
-        return 0 if self.prefix is None else self.prefix.shape[2]
-
-    @property
-    def nbytes(self) -> int:
-        return sum({id(tensor): tensor.nbytes for tensor in self.tensors()}.values())
-
     def tensors(self) -> Iterator[Tensor]:
-        own = (self.low_rank and self.low_rank.buffer, self.prompt, self.prefix, self.projection)
-        yield from (tensor for tensor in own if isinstance(tensor, Tensor))
+        yield from (tensor for tensor in (self.prompt, self.prefix) if tensor is not None)
         for edit in self.edits.values():
             yield from (edit.terms() | edit.parameters).values()
 
-    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Adapter":
-        """A copy with every tensor converted, as to a device. Tied tensors stay tied."""
-        new = {id(tensor): tensor for tensor in self.tensors()}
-        new = {key: convert(tensor) for key, tensor in new.items()}
 
-        def moved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: new[id(tensor)] for name, tensor in tensors.items()}
-
-        return dataclasses.replace(
-            self,
-            low_rank=self.low_rank
-            and dataclasses.replace(self.low_rank, buffer=new[id(self.low_rank.buffer)]),
-            edits={
-                name: Edit(**moved(e.terms()), parameters=moved(e.parameters))
-                for name, e in self.edits.items()
-            },
-            prompt=new.get(id(self.prompt)),
-            prefix=new.get(id(self.prefix)),
-            projection=new.get(id(self.projection)),
-        )
+def is_finite(tensor: Tensor) -> bool:
+    """By its extremes, since `isfinite` would make a temporary of its size. A NaN anywhere makes both NaN."""
+    return not tensor.numel() or all(math.isfinite(extreme) for extreme in tensor.aminmax())

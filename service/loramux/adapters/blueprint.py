@@ -30,7 +30,6 @@ class Layer:
     kind: Literal["linear", "embedding", "other"]
     shapes: dict[str, tuple[int, ...]]  # by parameter; a linear weight is [outputs, inputs]
     read: Callable[[str], Tensor]  # a parameter as it is served, in float32 on the CPU
-    index: int | None = None  # among the trunk's linear layers
     transposed: bool = False  # files hold its weight as [inputs, outputs], as GPT-2's do
 
     @property
@@ -53,8 +52,8 @@ class HeadPlan:
 @dataclass(frozen=True)
 class Blueprint:
     name: str
-    prefix: str  # of the trunk's layers, such as "bert."
-    trunk: dict[str, Layer]
+    prefix: str  # of the backbone's layers, such as "bert."
+    backbone: dict[str, Layer]
     heads: dict[str, HeadPlan]
     embeddings: tuple[str, ...]  # the token table, under each name that it has
     tied: bool  # the vocabulary projection's weight is the token table
@@ -66,14 +65,6 @@ class Blueprint:
     vocabulary: Vocabulary
     labels: tuple[str, ...]  # of its own classifier
     problem_type: str | None
-
-    @property
-    def linear_layers(self) -> int:
-        return sum(layer.index is not None for layer in self.trunk.values())
-
-    @property
-    def widest(self) -> int:
-        return max(max(layer.shapes["weight"]) for layer in self.trunk.values() if layer.index is not None)
 
     @property
     def own_heads(self) -> frozenset[str]:

@@ -32,7 +32,7 @@ def choose_head(
 
 
 def _head_by_tensors(base: Blueprint, tensors: dict[str, Tensor]) -> str | None:
-    outside = [name for name in tensors if "." in name and not keys.split(name, base.trunk, base.prefix)]
+    outside = [name for name in tensors if "." in name and not keys.split(name, base.backbone, base.prefix)]
     fitting = [
         kind
         for kind, head in base.heads.items()

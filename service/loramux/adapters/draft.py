@@ -24,7 +24,7 @@ class Draft:
         max_rank: int,
     ) -> None:
         self.base, self.heads, self.config, self.max_rank = base, heads, config, max_rank
-        self.layers = dict(base.trunk)
+        self.layers = dict(base.backbone)
         self.edits: dict[str, Edit] = defaultdict(Edit)
         self.prompt: Tensor | None = None
         self.prefix: Tensor | None = None

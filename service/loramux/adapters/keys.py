@@ -46,7 +46,7 @@ def plain_names(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str
 def split(name: str, layers: Mapping[str, Layer], prefix: str) -> tuple[str, str] | None:
     """The layer that a tensor belongs to, and its role there, such as "lora_A.weight".
 
-    An adapter trained on the bare trunk lacks the trunk's prefix.
+    An adapter trained on the bare backbone lacks the backbone's prefix.
     """
     for full in (name, prefix + name):
         parts = full.split(".")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loramux.adapters import classifier, files, keys, methods
-from loramux.adapters.adapter import Adapter
+from loramux.adapters.adapter import Adapter, is_finite
 from loramux.adapters.assemble import assemble
 from loramux.adapters.blueprint import CLASSIFIERS, SEQUENCE_CLASSIFIER, SPAN_FINDER, Blueprint, HeadPlan
 from loramux.adapters.config import AdapterConfig
@@ -21,7 +21,7 @@ from loramux.errors import InvalidAdapter
 
 @dataclass
 class Loaded:
-    adapter: Adapter  # in float32, on the CPU
+    adapter: Adapter
     method: str
     notices: list[str]
     # What was read, for writing it back:
@@ -56,39 +56,34 @@ def load_adapter(
 
     notices = _notices(draft, shadowed)
     adapter = assemble(draft, head)
-    if not all(_is_finite(tensor) for tensor in adapter.tensors()):
+    if not all(map(is_finite, adapter.tensors())):
         raise InvalidAdapter("Once scaled, the adapter's weights hold NaN or Inf. Check `lora_alpha`.")
 
     model_config = files.read_json(folder / files.MODEL_CONFIG)
-    if head and adapter.projection is not None:
-        adapter.labels, notice = classifier.choose_labels(
-            base, head, len(adapter.projection), labels, model_config
-        )
-        adapter.problem_type = classifier.problem_type(base, head, model_config)
+    traits = adapter.traits
+    if head:
+        classes = len(adapter.edits[base.heads[head].projection].parameters["weight"])
+        traits.labels, notice = classifier.choose_labels(base, head, classes, labels, model_config)
+        traits.problem_type = classifier.problem_type(base, head, model_config)
         # PEFT's wrapper for question answering drops them, in training too.
-        adapter.reads_segments = config.get("task_type", str) != CLASSIFIERS[SPAN_FINDER][0]
+        traits.reads_segments = config.get("task_type", str) != CLASSIFIERS[SPAN_FINDER][0]
         notices += [notice] if notice else []
     elif labels is not None:
         raise InvalidAdapter("`labels` were given, but the adapter has no classifier.")
 
-    base_rows = base.trunk[base.embeddings[0]].inputs
-    adapter.vocabulary = read_vocabulary(folder, base.vocabulary, adapter.embedding_rows or base_rows)
-    tokens = (adapter.vocabulary or base.vocabulary).tokenizer.get_vocab_size()
-    if adapter.embedding_rows and adapter.embedding_rows > max(tokens, base_rows) and not adapter.vocabulary:
+    base_rows = base.backbone[base.embeddings[0]].inputs
+    traits.vocabulary = read_vocabulary(folder, base.vocabulary, traits.embedding_rows or base_rows)
+    tokens = (traits.vocabulary or base.vocabulary).tokenizer.get_vocab_size()
+    if traits.embedding_rows and traits.embedding_rows > max(tokens, base_rows) and not traits.vocabulary:
         notices.append(
-            f"The adapter has embeddings for {adapter.embedding_rows} tokens, but no tokenizer that adds any. "
+            f"The adapter has embeddings for {traits.embedding_rows} tokens, but no tokenizer that adds any. "
             "If you added tokens, save the tokenizer beside the adapter."
         )
     return Loaded(adapter, peft_type.upper(), notices, draft, tensors, model_config)
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """By its extremes, since `isfinite` would make a temporary of its size. A NaN anywhere makes both NaN."""
-    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
-
-
 def _usable_heads(base: Blueprint) -> dict[str, HeadPlan]:
-    """An adapter with no classifier may still have adapted the pooler, as part of the trunk that it saw."""
+    """An adapter with no classifier may still have adapted the pooler, as part of the backbone that it saw."""
     heads = {kind: base.heads[kind] for kind in base.own_heads}
     if SEQUENCE_CLASSIFIER in base.heads and SEQUENCE_CLASSIFIER not in heads:
         head = base.heads[SEQUENCE_CLASSIFIER]

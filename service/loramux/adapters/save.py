@@ -15,7 +15,7 @@ _OWN_PARAMETERS = ("weight", "bias")
 def save_adapter(loaded: Loaded, source: Path, destination: Path) -> None:
     """Writes the adapter as current PEFT would have, with its task and labels, so that PEFT loads it."""
     model_config = dict(loaded.model_config)
-    if labels := loaded.adapter.labels:
+    if labels := loaded.adapter.traits.labels:
         model_config["id2label"] = {str(index): label for index, label in enumerate(labels)}
         model_config["label2id"] = {label: index for index, label in enumerate(labels)}
     files.write_folder(destination, _config(loaded), _tensors(loaded), model_config, source)
@@ -39,8 +39,8 @@ def _config(loaded: Loaded) -> dict[str, Any]:
     }
     config |= {"peft_type": loaded.method, "modules_to_save": sorted(listed) or None}
     # Naming the task of a question-answering adapter would change what PEFT feeds it.
-    if loaded.adapter.head and loaded.adapter.head != SPAN_FINDER:
-        config["task_type"] = CLASSIFIERS[loaded.adapter.head][0]
+    if loaded.adapter.traits.head and loaded.adapter.traits.head != SPAN_FINDER:
+        config["task_type"] = CLASSIFIERS[loaded.adapter.traits.head][0]
     return config
 
 
@@ -51,7 +51,7 @@ def _tensors(loaded: Loaded) -> dict[str, Tensor]:
         for layer, role in draft.places.values()
         if role not in _OWN_PARAMETERS
     }
-    prefix = "base_model." if loaded.adapter.virtual_tokens else keys.PEFT_PREFIX
+    prefix = "base_model." if loaded.adapter.traits.virtual_tokens else keys.PEFT_PREFIX
     tensors = {}
     for name, (layer, role) in draft.places.items():
         key = name

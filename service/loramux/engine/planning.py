@@ -3,11 +3,10 @@
 import time
 
 from loramux import tasks
-from loramux.adapters.adapter import Adapter
-from loramux.engine.base import Base
-from loramux.engine.families import Shape, pooled_row
+from loramux.adapters.adapter import Traits
+from loramux.engine.models.base import Base
+from loramux.engine.models.families import Shape, pooled_row
 from loramux.engine.sequence import Request, Sequence
-from loramux.engine.trunk import PackedTrunk
 from loramux.errors import InvalidInput, TooLarge, UnsupportedTask
 from loramux.jobs import Done
 from loramux.parameters import generation_of
@@ -18,18 +17,19 @@ class Planner:
     def __init__(self, base: Base, window: int, max_text_characters: int) -> None:
         self._base, self._window, self._max_text_characters = base, window, max_text_characters
         self._own_heads = base.blueprint.own_heads
-        config = base.trunk.model.config
-        packed = isinstance(base.trunk, PackedTrunk)
-        self._attention_shape = (config.num_hidden_layers, config.num_attention_heads) if packed else None
+        config = base.backbone.model.config
+        self._attention_shape = (
+            (config.num_hidden_layers, config.num_attention_heads) if base.packed else None
+        )
 
-    def model(self, adapter: Adapter | None) -> Model:
+    def model(self, adapter: Traits | None) -> Model:
         base = self._base.blueprint
-        adapted, adapter = adapter is not None, adapter or Adapter()
+        adapted, adapter = adapter is not None, adapter or Traits()
         return Model(
             heads=frozenset([adapter.head]) if adapter.head else self._own_heads,
             vocabulary=adapter.vocabulary or base.vocabulary,
             window=self._window - adapter.virtual_tokens,
-            embedding_rows=adapter.embedding_rows or base.trunk[base.embeddings[0]].inputs,
+            embedding_rows=adapter.embedding_rows or base.backbone[base.embeddings[0]].inputs,
             labels=adapter.labels if adapter.head else base.labels,
             problem_type=adapter.problem_type if adapter.head else base.problem_type,
             max_text_characters=self._max_text_characters,
@@ -40,7 +40,7 @@ class Planner:
         )
 
     def plan(self, request: Request) -> None:
-        job, model = request.job, self.model(request.adapter)
+        job, model = request.job, self.model(request.adapter.traits if request.adapter else None)
         task = tasks.registry().get(job.task)
         if task is None or not task.serves(model):
             served = ", ".join(tasks.served_by(model)) or "nothing without an adapter"
@@ -75,19 +75,19 @@ class Planner:
         )
 
     def _sequence(self, request: Request, index: int, work: Pass) -> Sequence:
-        adapter = request.adapter
-        if adapter and not adapter.reads_segments:
+        adapter = request.adapter.traits if request.adapter else Traits()
+        if not adapter.reads_segments:
             work.type_ids = None
-        lead = adapter.virtual_tokens if adapter else 0
-        preset = lead if adapter and adapter.prefix is not None else 0
+        lead, preset = adapter.virtual_tokens, adapter.prefix_tokens
         sequence = Sequence(request, index, work, [0] * lead + work.ids, (), preset=preset, computed=preset)
-        trunk = self._base.trunk
-        sequence.width = work.writer.width if work.writer else 1
+        backbone = self._base.backbone
+        if work.writer:
+            sequence.width, sequence.max_length = work.writer.width, len(sequence.ids) + work.writer.limit
         if work.rows is not None:
             sequence.rows = [row + lead for row in work.rows] if lead else work.rows
-        elif (row := pooled_row(trunk.model.config, trunk.shape, work.ids)) is None:
+        elif (row := pooled_row(backbone.model.config, backbone.shape, work.ids)) is None:
             sequence.rows, sequence.averaged = range(preset, len(sequence.ids)), True
-        elif trunk.shape is Shape.ENCODER:
+        elif backbone.shape is Shape.ENCODER:
             sequence.rows = [preset]  # With a tuned prompt, that is its first token, as in PEFT.
         else:  # With a tuned prompt, transformers sees no ids, and takes the last row.
             sequence.rows = [lead + (len(work.ids) - 1 if lead > preset else row)]

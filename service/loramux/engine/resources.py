@@ -1,4 +1,4 @@
-"""How much memory and how many cores there are, and how a base's share is spent."""
+"""How much memory and how many cores there are, and in what form a base's weights fit."""
 
 import os
 from pathlib import Path
@@ -7,11 +7,11 @@ import psutil
 import torch
 from torch import nn
 
-from loramux.engine.layers.backend import Backend
+from loramux.engine.backend import Backend
 from loramux.engine.settings import EngineSettings
 from loramux.errors import StartupError
 
-_GIB = 1 << 30
+GIB = 1 << 30
 _BYTES_PER_WEIGHT = {"int8": 1.1, "nf4": 0.52}
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -29,12 +29,16 @@ def usable_cores() -> int:
 
 
 def free_bytes(settings: EngineSettings, backend: Backend) -> int:
-    if backend.device.type == "cuda":
+    if backend.on_gpu:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(backend.device)
         return min(
             free, int(total * settings.gpu_memory_fraction) - torch.cuda.memory_reserved(backend.device)
         )
+    return free_host_bytes()
+
+
+def free_host_bytes() -> int:
     return min(psutil.virtual_memory().available, _container_room())
 
 
@@ -47,38 +51,40 @@ def _container_room() -> int:
         return 1 << 62
 
 
-def check_room_for_weights(
-    settings: EngineSettings, quantization: str, empty: nn.Module, backend: Backend
-) -> None:
-    """`empty` is the model on the meta device."""
+def choose_quantization(
+    settings: EngineSettings, stored: str | None, empty: nn.Module, decodes: bool, backend: Backend
+) -> str:
+    """`empty` is the model on the meta device, and `stored` the checkpoint's own quantization.
+
+    `decodes` says whether its steps have few rows, and so are bound by reading the weights.
+    """
     tables = sum(module.weight.numel() for module in empty.modules() if isinstance(module, nn.Embedding))
     others = sum(parameter.numel() for parameter in empty.parameters()) - tables
     float_bytes = backend.dtype.itemsize
-    needed = tables * float_bytes + others * _BYTES_PER_WEIGHT.get(quantization, float_bytes)
-    free = free_bytes(settings, backend)
+    each = _BYTES_PER_WEIGHT | {"none": float_bytes}
+    sizes = {form: tables * float_bytes + others * nbytes for form, nbytes in each.items()}
+
+    quantization: str = settings.quantization
+    if quantization == "auto" and backend.on_gpu and not stored:
+        share = torch.cuda.get_device_properties(backend.device).total_memory * settings.gpu_memory_fraction
+        quantization = best_on_gpu(sizes, share, decodes and backend.kernels.name == "triton")
+    elif quantization == "auto":
+        quantization = stored or "int8"
+    needed, free = sizes[quantization], free_bytes(settings, backend)
     if needed > free:
         advice = "Choose a smaller model" + ("" if quantization == "nf4" else ", or quantization nf4")
         raise StartupError(
-            f"Too little memory for {settings.model}: as {quantization} it needs {needed / _GIB:.1f} GiB, and "
-            f"{max(free, 0) / _GIB:.1f} GiB is free on {backend.device.type}. {advice}."
+            f"Too little memory for {settings.model}: as {quantization} it needs {needed / GIB:.1f} GiB, and "
+            f"{max(free, 0) / GIB:.1f} GiB is free on {backend.device.type}. {advice}."
         )
+    return quantization
 
 
-def adapter_cache_bytes(settings: EngineSettings, backend: Backend) -> int:
-    return min(settings.adapter_cache_bytes, free_bytes(settings, backend) // 4)
+def best_on_gpu(sizes: dict[str, float], share: float, int8_is_faster: bool) -> str:
+    """By the bytes of each form and of the base's share of the card, so that like replicas choose alike.
 
-
-def kv_pool_tokens(settings: EngineSettings, backend: Backend, token_bytes: int, window: int) -> int:
-    """Called once the weights are loaded."""
-    free = free_bytes(settings, backend)
-    pool = settings.kv_cache_bytes
-    if pool is None and backend.device.type == "cuda":
-        # A step may hold a second copy of its adapters, and a fifth of the rest is left for activations.
-        pool = (free - 2 * adapter_cache_bytes(settings, backend)) * 4 // 5
-    elif pool is None:
-        pool = min(free // 4, max(2 * _GIB, window * token_bytes))  # Other bases and programs share the host.
-    elif pool > free:
-        raise StartupError(
-            f"Too little memory: `kv_cache_bytes` is {pool / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB is free."
-        )
-    return min(pool // token_bytes, window * settings.max_sequences)
+    8-bit weights halve what a decode step reads. They only add work to other steps, and to a small model's.
+    """
+    if sizes["none"] <= share / 2 and not (int8_is_faster and sizes["none"] > GIB):
+        return "none"
+    return "int8" if sizes["int8"] <= share * 0.9 else "nf4"

@@ -1,15 +1,23 @@
-"""What runs in the next step. Integers only: choosing touches no tensor.
+"""What runs in the next step. Integers only: tokens, KV pages and bytes of adapter memory.
 
 Tenants share by weight. Each has a count of the tokens that it was served, divided by its weight, and the waiting
 tenant with the lowest count goes next. One that was idle starts from the current count, so it saves nothing up.
+
+A sequence goes from `waiting` to `ready` when it is chosen and its adapter is pinned, by way of `loading` if that
+is not resident. Then it is `running`.
 """
 
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from loramux.engine.pages import PagePool, name_pages
-from loramux.engine.sequence import Chunk, Sequence
+from loramux.engine.attention.pages import Owner, PagePool, name_pages
+from loramux.engine.lora.pool import AdapterPool
+from loramux.engine.sequence import NO_ADAPTER, Chunk, Sequence
+
+# When adapter memory cannot hold an adapter of each tenant, one may get this many tokens ahead before it gives way.
+_TURN_TOKENS = 64
 
 
 @dataclass(eq=False)
@@ -17,7 +25,14 @@ class _Tenant:
     weight: float
     served: float = 0.0
     waiting: deque[Sequence] = field(default_factory=deque)
+    loading: dict[Owner, list[Sequence]] = field(default_factory=dict)
+    ready: deque[Sequence] = field(default_factory=deque)
     running: list[Sequence] = field(default_factory=list)  # oldest first
+    pinned: dict[Owner, int] = field(default_factory=dict)  # each adapter's bytes, oldest first
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.loading or self.ready or self.running)
 
     def pages(self) -> int:
         return sum(len(sequence.pages) for sequence in self.running)
@@ -28,61 +43,181 @@ class _Tenant:
     def backlog(self) -> int:
         return sum(sequence.remaining for sequence in self.running if sequence.remaining > 1)
 
+    def done(self) -> float:
+        """As `served`, without the prompts that were charged and have not run."""
+        return self.served - self.backlog() / self.weight
+
 
 class Scheduler:
     """For encoders, whose sequences run whole, in one step."""
 
-    def __init__(self, step_tokens: int) -> None:
-        self._step_tokens = step_tokens
+    def __init__(self, step_tokens: int, adapters: AdapterPool) -> None:
+        self._step_tokens, self.adapters = step_tokens, adapters
         self._tenants: dict[str, _Tenant] = {}
         self._clock = 0.0
 
     @property
     def busy(self) -> bool:
-        return any(tenant.waiting or tenant.running for tenant in self._tenants.values())
+        return any(tenant.busy for tenant in self._tenants.values())
 
     def add(self, sequences: list[Sequence]) -> None:
         job = sequences[0].request.job
         tenant = self._tenants.setdefault(job.tenant, _Tenant(job.weight))
         tenant.weight = job.weight
-        if not tenant.waiting:
+        if not (tenant.waiting or tenant.ready):
             tenant.served = max(tenant.served, self._clock)
         tenant.waiting.extend(sequences)
-
-    def remove(self, sequences: list[Sequence]) -> None:
-        """Drops one request's sequences, whether they wait, run or are done."""
-        if tenant := self._tenants.get(sequences[0].request.job.tenant):
-            dropped = set(sequences)
-            tenant.waiting = deque(sequence for sequence in tenant.waiting if sequence not in dropped)
 
     def schedule(self) -> list[Chunk]:
         self._forget_idle()
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        while tenant := self._next(self._tenants.values()):
-            tokens = tenant.waiting[0].remaining
+        for tenant in self._turns():
+            tokens = tenant.ready[0].remaining
             if chunks and tokens > budget:
                 break
-            chunks.append(Chunk(self._start(tenant), tokens))
+            chunks.append(Chunk(self._start(tenant), tokens, True))
             budget -= tokens
         return chunks
 
     def advance(self, chunk: Chunk) -> None:
-        chunk.sequence.computed += chunk.tokens
+        """Its step was launched. That step holds the adapter, so the pin can go."""
+        sequence = chunk.sequence
+        sequence.computed, sequence.launched = sequence.computed + chunk.tokens, True
+        self._stop(self._tenants[sequence.request.job.tenant], sequence)
+        self._unpin(sequence)
 
-    def finish(self, sequence: Sequence) -> None:
-        """The sequence needs no more steps."""
+    def finish(self, sequences: list[Sequence]) -> None:
+        """Some of one request's sequences need no more steps, wherever they are."""
+        tenant = self._tenants.get(sequences[0].request.job.tenant)
+        queued = False
+        for sequence in sequences:
+            if tenant and not sequence.finished:
+                if sequence in tenant.running:
+                    self._stop(tenant, sequence)
+                else:
+                    queued |= not sequence.launched
+                self._unpin(sequence)
+            sequence.finished = True
+        if tenant and queued:
+            self._take_out(tenant, lambda sequence: sequence.finished)
 
-    def _next(self, tenants: Iterable[_Tenant]) -> _Tenant | None:
-        return min(
-            (tenant for tenant in tenants if tenant.waiting), key=lambda tenant: tenant.served, default=None
-        )
+    def loading(self, owner: Owner) -> list[Sequence]:
+        tenant = self._tenants.get(owner[0])
+        return tenant.loading.get(owner, []) if tenant else []
+
+    def loaded(self, owner: Owner) -> None:
+        if self.loading(owner):
+            tenant = self._tenants[owner[0]]
+            tenant.ready.extend(tenant.loading.pop(owner))
+
+    def _turns(self, may_start: Callable[[_Tenant], bool] = lambda _: True) -> Iterator[_Tenant]:
+        """In fair order, each with a sequence that is ready. One that finds no adapter memory holds up no other."""
+        blocked = set()
+        while waiting := [
+            t for t in self._tenants.values() if (t.ready or t.waiting) and t not in blocked and may_start(t)
+        ]:
+            tenant = min(waiting, key=lambda tenant: tenant.served)
+            if tenant.ready:
+                yield tenant
+            elif not self._pin_next(tenant):
+                blocked.add(tenant)
 
     def _start(self, tenant: _Tenant) -> Sequence:
-        sequence = tenant.waiting.popleft()
+        sequence = tenant.ready.popleft()
+        tenant.running.append(sequence)
         self._clock = max(self._clock, tenant.served)
         tenant.served += sequence.remaining / tenant.weight
         return sequence
+
+    def _stop(self, tenant: _Tenant, sequence: Sequence) -> None:
+        tenant.running.remove(sequence)
+
+    def _pin_next(self, tenant: _Tenant) -> bool:
+        sequence = tenant.waiting[0]
+        adapter, owner = sequence.request.adapter, sequence.request.owner
+        queue: deque[Sequence] | list[Sequence] = tenant.ready
+        if adapter:
+            if owner not in tenant.pinned and not self._make_room(tenant, adapter.nbytes):
+                return False
+            reservation = self.adapters.pin(owner, adapter.nbytes)
+            sequence.adapter_slot, tenant.pinned[owner] = reservation.slot, adapter.nbytes
+            if not reservation.loaded:
+                queue = tenant.loading.setdefault(owner, [])
+        queue.append(tenant.waiting.popleft())
+        return True
+
+    def _unpin(self, sequence: Sequence) -> None:
+        if sequence.adapter_slot != NO_ADAPTER:
+            sequence.adapter_slot, owner = NO_ADAPTER, sequence.request.owner
+            self.adapters.unpin(owner)
+            if not self.adapters.reservations[owner].pins:
+                del self._tenants[owner[0]].pinned[owner]
+
+    def _make_room(self, tenant: _Tenant, nbytes: int) -> bool:
+        """Adapter memory is shared by weight too. It takes other tenants' newest adapters, if that frees enough.
+
+        A tenant within its share takes from those beyond theirs, and leaves each of them one adapter. A tenant that
+        has none takes even that one, once its owner is a turn ahead.
+        """
+        short = nbytes - self.adapters.free
+        if short <= 0:
+            return True
+        held = {
+            other: dict(other.pinned)
+            for other in self._tenants.values()
+            if other is not tenant and other.pinned
+        }
+        share = self.adapters.capacity / (tenant.weight + sum(other.weight for other in held))
+        within_share = not tenant.pinned or sum(tenant.pinned.values()) + nbytes <= share * tenant.weight
+        behind = (
+            set()
+            if tenant.pinned
+            else {o for o in held if o.done() > tenant.done() + _TURN_TOKENS / o.weight}
+        )
+
+        def usage(other: _Tenant) -> float:
+            return sum(held[other].values()) / other.weight
+
+        def gives_way(other: _Tenant) -> bool:
+            beyond_share = within_share and len(held[other]) > 1 and usage(other) > share
+            return bool(held[other].keys() - self._committed(other)) and (beyond_share or other in behind)
+
+        victims = []
+        while short > 0:
+            if (richest := max(filter(gives_way, held), key=usage, default=None)) is None:
+                return False
+            committed = self._committed(richest)
+            owner = next(owner for owner in reversed(held[richest]) if owner not in committed)
+            short -= held[richest].pop(owner)
+            victims.append((richest, owner))
+        for other, owner in victims:
+            self._take_adapter(other, owner)
+        return True
+
+    def _committed(self, tenant: _Tenant) -> Collection[Owner]:
+        """The adapters that must stay for the step that is being chosen."""
+        return {sequence.request.owner for sequence in tenant.running}
+
+    def _take_adapter(self, tenant: _Tenant, owner: Owner) -> None:
+        """Its sequences wait again, at the front of the queue."""
+        sequences = self._take_out(
+            tenant, lambda s: s.adapter_slot != NO_ADAPTER and s.request.owner == owner
+        )
+        for sequence in sequences:
+            self._unpin(sequence)
+        tenant.waiting.extendleft(reversed(sequences))
+
+    def _take_out(self, tenant: _Tenant, chosen: Callable[[Sequence], bool]) -> list[Sequence]:
+        """From the tenant's queues."""
+        taken: list[Sequence] = []
+        for queue in (tenant.ready, *tenant.loading.values(), tenant.waiting):
+            sequences = list(queue)
+            taken += filter(chosen, sequences)
+            queue.clear()
+            queue.extend(sequence for sequence in sequences if not chosen(sequence))
+        tenant.loading = {owner: queue for owner, queue in tenant.loading.items() if queue}
+        return taken
 
     def _forget_idle(self) -> None:
         """An idle tenant is kept while it is ahead of others that work, or pausing would clear its debt."""
@@ -90,7 +225,7 @@ class Scheduler:
         self._tenants = {
             name: tenant
             for name, tenant in self._tenants.items()
-            if tenant.waiting or tenant.running or (busy and tenant.served > self._clock)
+            if tenant.busy or (busy and tenant.served > self._clock)
         }
 
 
@@ -98,82 +233,94 @@ class PagedScheduler(Scheduler):
     """For decoders, whose sequences hold KV pages over many steps.
 
     Slots and pages are shared by weight too. A tenant within its share may take them from one beyond its own,
-    whose newest sequence then waits, and later resumes from whatever of its pages are still stored.
+    whose newest sequence is preempted, and later resumes from whatever of its pages the prefix cache still has.
     """
 
-    def __init__(self, step_tokens: int, max_sequences: int, pool: PagePool) -> None:
-        super().__init__(step_tokens)
+    def __init__(self, step_tokens: int, adapters: AdapterPool, max_sequences: int, pool: PagePool) -> None:
+        super().__init__(step_tokens, adapters)
         self._max_sequences, self.pool = max_sequences, pool
-
-    def remove(self, sequences: list[Sequence]) -> None:
-        super().remove(sequences)
-        for sequence in sequences:
-            self.finish(sequence)
 
     def schedule(self) -> list[Chunk]:
         self._forget_idle()
         tenants = list(self._tenants.values())
         for tenant in tenants:
-            for sequence in list(tenant.running):
+            for sequence in self._outgrown(tenant):
                 self._grow(sequence)
-        while chosen := self._next(t for t in tenants if t.waiting and t.backlog() < self._step_tokens):
-            if not self._admit(chosen):
+        for tenant in self._turns(lambda tenant: tenant.backlog() < self._step_tokens):
+            if not self._admit(tenant):
                 break  # Letting others pass would starve a long prompt.
 
-        chunks = []
+        chunks: list[Chunk] = []
+        prefilling = []
         for tenant in tenants:
-            decoding = [sequence for sequence in tenant.running if sequence.remaining == 1]
-            chunks += [Chunk(sequence, 1) for sequence in decoding]
-            tenant.served += len(decoding) / tenant.weight
-        return chunks + self._prompt_chunks(tenants, max(self._step_tokens - len(chunks), 1))
+            decodes = [Chunk(s, 1, True) for s in tenant.running if len(s.ids) - s.computed == 1]
+            chunks += decodes
+            tenant.served += len(decodes) / tenant.weight
+            if len(decodes) < len(tenant.running) and tenant.backlog():
+                prefilling.append(tenant)
+        return chunks + self._prefill_chunks(prefilling, max(self._step_tokens - len(chunks), 1))
 
     def advance(self, chunk: Chunk) -> None:
-        sequence, size = chunk.sequence, self.pool.page_tokens
-        first = sequence.computed // size
+        sequence = chunk.sequence
         sequence.computed += chunk.tokens
         sequence.fresh = False
-        if sequence.computed // size > first:
-            name_pages(sequence.page_names, sequence.request.owner, sequence.ids, size)
-            for index in range(first if first * size > sequence.preset else 0, sequence.computed // size):
-                self.pool.publish(sequence.pages[index], sequence.page_names[index])
+        if sequence.computed >= (sequence.published + 1) * self.pool.page_tokens:
+            self._publish(sequence)
 
-    def finish(self, sequence: Sequence) -> None:
-        if sequence.pages:
-            self._tenants[sequence.request.job.tenant].running.remove(sequence)
-            self.pool.release(sequence.pages)
-            sequence.pages = []
+    def _publish(self, sequence: Sequence) -> None:
+        """Offers its full pages to the prefix cache. Steps run in order, so a page is written before it is shared."""
+        full = min(sequence.computed, self._name_pages(sequence)) // self.pool.page_tokens
+        for index in range(sequence.published, full):
+            self.pool.publish(sequence.pages[index], sequence.page_names[index])
+        sequence.published = full
+
+    def _name_pages(self, sequence: Sequence) -> int:
+        """Returns how many of its tokens the host has seen."""
+        seen = len(sequence.ids) - sequence.unseen
+        name_pages(sequence.page_names, sequence.request.owner, sequence.ids, seen, self.pool.page_tokens)
+        return seen
+
+    def _stop(self, tenant: _Tenant, sequence: Sequence) -> None:
+        super()._stop(tenant, sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages = array("i")
 
     def _pages_needed(self, sequence: Sequence) -> int:
         return self.pool.pages_for(len(sequence.ids))
+
+    def _outgrown(self, tenant: _Tenant) -> list[Sequence]:
+        size = self.pool.page_tokens
+        return [s for s in tenant.running if len(s.ids) * s.width > len(s.pages) * size]
 
     def _grow(self, sequence: Sequence) -> None:
         while sequence.pages and len(sequence.pages) < self._pages_needed(sequence):
             if self.pool.free:
                 sequence.pages.append(self.pool.take())
             else:
-                self._preempt(max(self._tenants.values(), key=lambda tenant: tenant.pages() / tenant.weight))
+                richest = max(self._tenants.values(), key=lambda tenant: tenant.pages() / tenant.weight)
+                self._preempt(richest, richest.running[-1])
 
     def _admit(self, tenant: _Tenant) -> bool:
-        sequence, pool = tenant.waiting[0], self.pool
+        sequence, pool = tenant.ready[0], self.pool
         if sum(t.slots() for t in self._tenants.values()) >= self._max_sequences and not self._reclaim(
             tenant, 1, _Tenant.slots, self._max_sequences
         ):
             return False
-        name_pages(sequence.page_names, sequence.request.owner, sequence.ids, pool.page_tokens)
+        self._name_pages(sequence)
         stored = pool.share(sequence.page_names[: sequence.reusable // pool.page_tokens])
         needed = self._pages_needed(sequence)
         while pool.free < needed - len(stored):
             if not self._reclaim(tenant, needed, _Tenant.pages, pool.size):
                 pool.release(stored)
                 return False
-        sequence.pages = stored + [pool.take() for _ in range(needed - len(stored))]
+        sequence.pages = array("i", stored + [pool.take() for _ in range(needed - len(stored))])
         sequence.computed = max(len(stored) * pool.page_tokens, sequence.preset)
-        sequence.fresh = True
-        tenant.running.append(self._start(tenant))
+        sequence.published, sequence.fresh = len(stored), True
+        self._start(tenant)
         return True
 
     def _reclaim(self, tenant: _Tenant, wanted: int, held: Callable[[_Tenant], int], total: int) -> bool:
-        active = [other for other in self._tenants.values() if other.waiting or other.running]
+        active = [other for other in self._tenants.values() if other.busy]
         share = total / sum(other.weight for other in active)  # for each unit of weight
         richest = max(active, key=lambda other: held(other) / other.weight)
         # Whatever its weight, a tenant may run one sequence, as long as that leaves the other one too.
@@ -181,39 +328,46 @@ class PagedScheduler(Scheduler):
         deserves = first or held(tenant) + wanted <= share * tenant.weight
         if not deserves or held(richest) <= share * richest.weight or richest.running[-1].fresh:
             return False
-        self._preempt(richest)
+        self._preempt(richest, richest.running[-1])
         return True
 
-    def _preempt(self, tenant: _Tenant) -> None:
-        sequence = tenant.running[-1]
-        tenant.served -= (sequence.remaining - 1) / tenant.weight  # charged at admission, and not run
-        self.finish(sequence)
-        tenant.waiting.appendleft(sequence)
+    def _preempt(self, tenant: _Tenant, sequence: Sequence) -> None:
+        """It keeps its pin."""
+        tenant.served -= max(sequence.remaining - 1, 0) / tenant.weight  # charged at admission, and not run
+        self._stop(tenant, sequence)
+        tenant.ready.appendleft(sequence)
 
-    def _prompt_chunks(self, tenants: list[_Tenant], budget: int) -> list[Chunk]:
+    def _committed(self, tenant: _Tenant) -> Collection[Owner]:
+        return ()  # Chunks are made only once every sequence has been chosen.
+
+    def _take_adapter(self, tenant: _Tenant, owner: Owner) -> None:
+        for sequence in tenant.running[::-1]:
+            if sequence.request.owner == owner:
+                self._preempt(tenant, sequence)
+        super()._take_adapter(tenant, owner)
+
+    def _prefill_chunks(self, tenants: list[_Tenant], budget: int) -> list[Chunk]:
         """The budget is split by weight. Tenants that need least go first, and leave the rest to the others."""
         chunks = []
-        reading = sorted(
-            (tenant for tenant in tenants if tenant.backlog()), key=lambda t: t.backlog() / t.weight
-        )
-        for position, tenant in enumerate(reading):
+        tenants = sorted(tenants, key=lambda tenant: tenant.backlog() / tenant.weight)
+        for position, tenant in enumerate(tenants):
             allowance = max(
-                1, int(budget * tenant.weight / sum(other.weight for other in reading[position:]))
+                1, int(budget * tenant.weight / sum(other.weight for other in tenants[position:]))
             )
             for sequence in tenant.running:
                 if sequence.remaining > 1 and allowance:
-                    chunks.append(Chunk(sequence, min(sequence.remaining, allowance)))
-                    allowance -= chunks[-1].tokens
-                    budget -= chunks[-1].tokens
+                    tokens = min(sequence.remaining, allowance)
+                    chunks.append(Chunk(sequence, tokens, tokens == sequence.remaining))
+                    allowance -= tokens
+                    budget -= tokens
         return chunks
 
 
 class PaddedScheduler(PagedScheduler):
-    """For padded trunks, which take a prompt whole and keep their own keys and values. Pages only count them."""
+    """For padded families, which take a prompt whole and keep their own keys and values. Pages only count them."""
 
-    def advance(self, chunk: Chunk) -> None:
-        chunk.sequence.computed += chunk.tokens
-        chunk.sequence.fresh = False
+    def _publish(self, sequence: Sequence) -> None:
+        pass
 
     def _pages_needed(self, sequence: Sequence) -> int:
         return min(self.pool.pages_for(len(sequence.ids) * sequence.width), self.pool.size)
@@ -222,5 +376,5 @@ class PaddedScheduler(PagedScheduler):
         backlog = sum(other.backlog() for other in self._tenants.values())
         return backlog < self._step_tokens and super()._admit(tenant)
 
-    def _prompt_chunks(self, tenants: list[_Tenant], budget: int) -> list[Chunk]:
-        return [Chunk(s, s.remaining) for tenant in tenants for s in tenant.running if s.remaining > 1]
+    def _prefill_chunks(self, tenants: list[_Tenant], budget: int) -> list[Chunk]:
+        return [Chunk(s, s.remaining, True) for tenant in tenants for s in tenant.running if s.remaining > 1]

@@ -1,6 +1,8 @@
 """A job's state inside the engine."""
 
+import itertools
 import time
+from array import array
 from collections.abc import Callable
 from collections.abc import Sequence as Rows
 from dataclasses import dataclass, field
@@ -8,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loramux.adapters.adapter import Adapter
-from loramux.engine.pages import Owner, PageName
+from loramux.engine.attention.pages import Owner, PageName
+from loramux.engine.lora.table import AdapterSpec
 from loramux.jobs import Event, Job
 from loramux.tasks.work import Pass, Plan
 
 Emit = Callable[[list[Event]], None]
+
+NO_ADAPTER = -1  # the adapter slot of the bare base, and of a sequence that has not pinned its own
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +27,7 @@ class Request:
     cost: int  # tokens, as estimated before tokenizing
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
-    adapter: Adapter | None = None  # pinned in the cache until the request ends
+    adapter: AdapterSpec | None = None
     plans: list[Plan] = field(default_factory=list)
     sequences: list["Sequence"] = field(default_factory=list)
     unfinished: int = 0
@@ -38,23 +42,32 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Progress is one number, `computed`. A prompt, a new token and a restart differ only in what remains."""
+    """Progress is one number, `computed`. A prefill, a decode step and a restart differ only in what remains."""
 
     request: Request
     index: int  # of its first answer, among the request's generated sequences
     work: Pass
-    ids: list[int]  # zeros for the adapter's virtual tokens, then the text, then what was generated
+    # Zeros for the adapter's virtual tokens, then the text, then what was generated. A token that the host has not
+    # yet seen stands as ~n, where n is its place among those that its step sampled.
+    ids: list[int]
     rows: Rows[int]  # positions in `ids` to read
     averaged: bool = False  # its rows are averaged before the head
     width: int = 1  # beams
+    max_length: int = 0  # of `ids`, if it generates
     preset: int = 0  # leading positions whose keys and values come from the adapter
-    computed: int = 0
+    computed: int = 0  # counted when a step is launched, as is `rows_read`
     rows_read: int = 0
+    unseen: int = 0  # how many of `ids` the host has not yet seen
     reads: list[np.ndarray] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
+    adapter_slot: int = NO_ADAPTER
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
     page_names: list[PageName] = field(default_factory=list)
+    published: int = 0  # how many of its pages the prefix cache has been offered
     fresh: bool = True  # has not run since it last got its pages
+    launched: bool = False  # an encoder's: the scheduler has let go of it
+    finished: bool = False
     last_token_at: float | None = None
+    key: int = field(default_factory=itertools.count().__next__)  # unique
 
     @property
     def remaining(self) -> int:
@@ -76,3 +89,4 @@ class Chunk(NamedTuple):
 
     sequence: Sequence
     tokens: int
+    last: bool  # it reaches the end of the sequence's `ids`

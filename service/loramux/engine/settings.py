@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Quantization = Literal["auto", "nf4", "int8", "none"]
-KernelBuild = Literal["auto", "amx", "avx512", "avx2", "torch"]
+KernelBuild = Literal["auto", "amx", "avx512", "avx2", "triton", "torch"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,15 +15,20 @@ class EngineSettings:
     quantization: Quantization = "auto"
     device: str = "auto"  # "cpu", "cuda", or CUDA when there is one
     kernels: KernelBuild = "auto"  # "torch" uses plain torch operations only
+    dtype: Dtype = "auto"
+    cuda_graphs: bool = True
     threads: int | None = None  # None is every core that the process may use
-    gpu_memory_fraction: float = 0.9  # of the card, for weights, adapters and the KV pool together
+    gpu_memory_fraction: float = 0.9  # of the card, for weights, adapters and the KV cache together
 
     max_batch_tokens: int | None = None  # a step's budget; None is chosen by device
-    max_sequences: int = 64  # generations that run at once
-    max_queued_tokens: int = 65_536  # past this, the tenants with the most waiting are refused
+    max_sequences: int | None = None  # generations that run at once; None is chosen by device
+    max_queued_tokens: int | None = (
+        None  # past this, tenants beyond their share are refused; None is by device
+    )
     kv_cache_bytes: int | None = None  # None is sized from free memory
-    kv_page_tokens: int | None = None  # None is chosen by device
+    kv_page_tokens: int = 16
     adapter_cache_bytes: int = 2 << 30
+    adapter_host_bytes: int = 16 << 30  # on a GPU, pinned host memory that adapters are copied from
     adapter_spill_bytes: int = 8 << 30  # local disk for evicted adapters, kept ready to run
 
     max_rank: int = 512

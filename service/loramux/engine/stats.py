@@ -12,9 +12,13 @@ class Observations:
         self._lock = threading.Lock()
 
     def add(self, histogram: str, value: float) -> None:
-        with self._lock:
-            if len(values := self._values[histogram]) < _MAX_HELD:
-                values.append(value)
+        self.extend(histogram, [value])
+
+    def extend(self, histogram: str, more: list[float]) -> None:
+        if more:
+            with self._lock:
+                if len(values := self._values[histogram]) < _MAX_HELD:
+                    values += more
 
     def take(self) -> dict[str, list[float]]:
         with self._lock:

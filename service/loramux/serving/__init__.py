@@ -1,3 +1,3 @@
 """Runs gateways and engines on Ray Serve."""
 
-DEFAULT_ENGINE = "loramux.engine.core:Engine"
+DEFAULT_ENGINE = "loramux.engine.engine:Engine"

@@ -33,7 +33,7 @@ _GREETING_SECONDS = 3.0  # a session this new may be unknown to its gateway only
 
 
 class Engine(Protocol):
-    """What `loramux.engine.core.Engine` offers, and a stand-in must."""
+    """What `loramux.engine.engine.Engine` offers, and a stand-in must."""
 
     @property
     def info(self) -> BaseInfo: ...

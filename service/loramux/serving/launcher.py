@@ -52,7 +52,7 @@ def run(
 
 def _prepare(config: Config, engine: str, progress: Progress) -> Config:
     """Open the store and fetch the bases here, where a failure is quick and a download shows its progress."""
-    from loramux.engine.checkpoint import locate
+    from loramux.engine.models.checkpoint import locate
     from loramux.serving.pinning import pinned_revision
     from loramux.store.catalog import open_catalog
     from loramux.store.vault import open_vault

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from loramux.config import Config
-from loramux.engine.checkpoint import locate
+from loramux.engine.models.checkpoint import locate
 from loramux.store.catalog import open_catalog
 
 

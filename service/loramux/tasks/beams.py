@@ -26,7 +26,7 @@ class BeamSearch:
         self.width = parameters.num_beams or 1
         # Enough that `width` of them go on, however many end.
         self.candidates = max(2, 1 + len(rules.end_ids)) * self.width
-        self.done = False
+        self.limit, self.runs_ahead, self.done = rules.limit, False, False
         self._parameters, self._rules, self._lead, self._writers = parameters, rules, lead, writers
         self._running = [_Beam(0.0, [], [])]
         self._finished: list[_Beam] = []  # best first, with the length penalty in their scores
@@ -39,15 +39,22 @@ class BeamSearch:
     def generated(self) -> int:
         return sum(writer.generated for writer in self._writers)
 
-    def lines(self) -> list[Line]:
-        rules, lead = self._rules, self._lead
+    def lines(self, ahead: int) -> list[Line]:
+        rules, lead, count = self._rules, self._lead, len(self.ids)
         return [
-            Line(self._parameters, lead, ids, rules.banned(lead, ids), rules.forced(len(ids)), parent=parent)
+            Line(
+                self._parameters,
+                lead,
+                ids,
+                rules.banned(lead, ids, count),
+                rules.forced(count),
+                parent=parent,
+            )
             for _, ids, _, parent in self._running
         ]
 
-    def accept(self, rows: np.ndarray, read: np.ndarray | None) -> list[Written]:
-        scores, ids, logprobs = np.split(rows, 3, axis=1)
+    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
+        scores, ids, logprobs = np.split(np.array(rows, dtype=np.float32), 3, axis=1)
         totals = scores + np.array([beam.score for beam in self._running], dtype=np.float32)[:, None]
         length = len(self.ids) + 1
         penalty = length ** (

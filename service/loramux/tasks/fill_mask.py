@@ -4,14 +4,12 @@ import re
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from loramux.adapters.blueprint import MASKED_LM
 from loramux.errors import InvalidInput
 from loramux.parameters import FillMaskParameters
 from loramux.tasks.inputs import encode, fit
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Model, Pass, Plan, TopTokens
 
 _MASK = re.compile(r"\[MASK\]|<mask>")
 _MAX_CANDIDATES = 5000  # for all of a text's masks, since each repeats the text
@@ -42,10 +40,6 @@ def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
             f"{len(rows)} masks with `top_k` {count} is more than {_MAX_CANDIDATES} candidates."
         )
 
-    def best(logits: Tensor, _: int) -> Tensor:
-        scores = logits.softmax(-1, dtype=torch.float32)
-        return torch.cat((scores[:, targets] if targets else scores).topk(count), dim=1)
-
     def candidate(row: int, score: float, place: int) -> dict[str, Any]:
         id = targets[place] if targets else place
         # As transformers does, keep special tokens when other masks must stay visible.
@@ -58,7 +52,7 @@ def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
             for row, read in zip(rows, reads[0].tolist(), strict=True)
         ]
 
-    return Plan([Pass(ids, MASKED_LM, rows, reduce=best)], finish)
+    return Plan([Pass(ids, MASKED_LM, rows, reduce=TopTokens(count, tuple(targets)))], finish)
 
 
 def _target_id(target: str, model: Model) -> int:

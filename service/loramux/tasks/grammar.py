@@ -23,7 +23,6 @@ class JsonGrammar:
             self._matcher = LLMatcher(model.vocabulary.grammar_tokenizer, grammar, log_level=0)
         except (ValueError, TypeError) as error:
             raise InvalidInput(f"The JSON schema cannot be enforced: {str(error)[:300]}") from None
-        self._size = model.embedding_rows
         self._advance()
 
     def fork(self) -> "JsonGrammar":
@@ -32,7 +31,8 @@ class JsonGrammar:
         return twin
 
     def allowed(self) -> np.ndarray:
-        return np.unpackbits(self._mask, count=self._size, bitorder="little").view(bool)
+        """As `Line.allowed`."""
+        return self._mask
 
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

@@ -19,9 +19,9 @@ class Rules:
             return self.last
         return None if written else self.first
 
-    def banned(self, lead: list[int], ids: list[int]) -> list[int]:
-        """`ids` were generated after `lead`."""
-        banned = [*self.suppressed, *(self.end_ids if len(ids) < self.min_new_tokens else ())]
+    def banned(self, lead: list[int], ids: list[int], written: int) -> list[int]:
+        """`written` tokens were generated after `lead`. Only n-grams need `ids` to hold them all."""
+        banned = [*self.suppressed, *(self.end_ids if written < self.min_new_tokens else ())]
         if size := self.no_repeat_ngram_size:
             text = lead + ids
             ending = text[len(text) - size + 1 :]

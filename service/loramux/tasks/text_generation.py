@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
 from jinja2 import TemplateError
-from torch import Tensor
 
 from loramux.adapters.blueprint import LANGUAGE_MODEL
 from loramux.errors import InvalidInput
@@ -13,7 +11,7 @@ from loramux.parameters import Chat, GenerationParameters
 from loramux.tasks import rewriting
 from loramux.tasks.inputs import encode, token_ids, too_long
 from loramux.tasks.rules import Rules
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Model, Pass, Plan, PromptLogprobs
 from loramux.tasks.writer import make_writers
 
 
@@ -37,13 +35,6 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
     )
     writers = make_writers(prompt, rules, parameters, model, prompt)
 
-    def score_prompt(logits: Tensor, first: int) -> Tensor:
-        logprobs = logits.log_softmax(-1, dtype=torch.float32)
-        following = torch.tensor(prompt[first + 1 : first + 1 + len(logits)]).to(logits.device)
-        return torch.cat(
-            [logprobs.gather(1, following[:, None]), *logprobs.topk(parameters.top_logprobs)], dim=1
-        )
-
     def finish(reads: list[Any]) -> list[Generation]:
         return [
             writer.result or writer.finish("length", read)
@@ -51,9 +42,8 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
         ]
 
     rows = range(len(prompt) - 1 if parameters.prompt_logprobs else 0)
-    passes = [
-        Pass(prompt, LANGUAGE_MODEL, rows, reduce=score_prompt, writer=w if limit else None) for w in writers
-    ]
+    reduce = PromptLogprobs(parameters.top_logprobs)
+    passes = [Pass(prompt, LANGUAGE_MODEL, rows, reduce=reduce, writer=w if limit else None) for w in writers]
     return Plan(passes, finish, prompt_tokens=len(prompt))
 
 

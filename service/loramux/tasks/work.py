@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from loramux.jobs import Generation, Token
 from loramux.parameters import GenerationParameters
@@ -57,7 +56,7 @@ class Line(NamedTuple):
     ids: list[int]  # generated so far
     banned: Sequence[int] = ()
     forced: int | None = None
-    allowed: np.ndarray | None = None  # [vocabulary] of bool
+    allowed: np.ndarray | None = None  # a bit for each token, lowest first, in bytes
     draw: float = 0.0  # uniform in [0, 1)
     parent: int = 0  # which of its writer's last lines it continues
 
@@ -73,6 +72,8 @@ class Writer(Protocol):
 
     width: int  # the most lines that it has at once
     candidates: int  # how many of the best tokens it wants for each line; 0 to be given one chosen token
+    limit: int  # new tokens
+    runs_ahead: bool  # whether its line can be given before the token before it is known
 
     @property
     def done(self) -> bool: ...
@@ -85,10 +86,26 @@ class Writer(Protocol):
     def generated(self) -> int:
         """Tokens in its answers."""
 
-    def lines(self) -> list[Line]: ...
+    def lines(self, ahead: int) -> list[Line]:
+        """`ahead` is how many tokens were sampled and not yet accepted. The lines' `ids` lack them."""
 
-    def accept(self, rows: np.ndarray, read: np.ndarray | None) -> list[Written]:
-        """A row for each line, from `engine.sampling`. `read` is what its pass read from the prompt."""
+    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
+        """A row for each line, from `engine.sampler`. `read` is what its pass read from the prompt."""
+
+
+@dataclass(frozen=True)
+class TopTokens:
+    """Each row becomes its `count` best tokens' probabilities, then their places among the candidates."""
+
+    count: int
+    candidates: tuple[int, ...] = ()  # token ids; none is the whole vocabulary
+
+
+@dataclass(frozen=True)
+class PromptLogprobs:
+    """Each row becomes the next token's log-probability, then the best tokens' own, then their ids."""
+
+    alternatives: int
 
 
 @dataclass(slots=True)
@@ -96,11 +113,10 @@ class Pass:
     """One sequence's trip through the model, and what to read from it."""
 
     ids: list[int]
-    head: str | None  # None reads the trunk's own output
+    head: str | None  # None reads the backbone's own output
     rows: Sequence[int] | None  # ascending positions in `ids`; None is the one row that a classifier pools
     type_ids: list[int] | None = None
-    # Shrinks a wide head's output on the device: ([n, outputs], index in `rows` of the first) -> [n, few].
-    reduce: Callable[[Tensor, int], Tensor] | None = None
+    reduce: TopTokens | PromptLogprobs | None = None  # shrinks a vocabulary head's output on the device
     writer: Writer | None = None  # goes on generating after `ids`, or from them on an encoder-decoder
     attention: tuple[int, int | None] | None = None  # a layer and head whose weights are read instead
 

@@ -59,7 +59,14 @@ class SequenceWriter:
         self._lead, self._rules, self._vocabulary = lead, rules, vocabulary
         self._seed, self._grammar = seed, grammar
         self._random = random.Random(f"{seed} {index}")  # Its own, so that neighbours cannot change its text.
-        self._draw = self._random.random()
+        self._draws = [self._random.random(), self._random.random()]  # for the next token, and the one after
+        self.limit = rules.limit
+        self.runs_ahead = not (
+            grammar
+            or rules.no_repeat_ngram_size
+            or parameters.presence_penalty
+            or parameters.frequency_penalty
+        )
         self._stream = TextStream(vocabulary, lead, parameters.stop)
         self._tokens: list[Token] = []
 
@@ -71,19 +78,20 @@ class SequenceWriter:
     def generated(self) -> int:
         return len(self.ids)
 
-    def lines(self) -> list[Line]:
-        banned, forced = self._rules.banned(self._lead, self.ids), self._rules.forced(len(self.ids))
+    def lines(self, ahead: int) -> list[Line]:
+        written = len(self.ids) + ahead
+        banned, forced = self._rules.banned(self._lead, self.ids, written), self._rules.forced(written)
         allowed = self._grammar.allowed() if self._grammar else None
-        return [Line(self.parameters, self._lead, list(self.ids), banned, forced, allowed, self._draw)]
+        return [Line(self.parameters, self._lead, self.ids, banned, forced, allowed, self._draws[ahead])]
 
-    def accept(self, rows: np.ndarray, read: np.ndarray | None) -> list[Written]:
-        token = self.add(Choice.from_row(rows[0].tolist(), self.parameters.top_logprobs), read)
+    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
+        token = self.add(Choice.from_row(rows[0], self.parameters.top_logprobs), read)
         return [Written(0, token, self.result)]
 
     def add(self, choice: Choice, read: np.ndarray | None) -> Token:
         vocabulary, parameters = self._vocabulary, self.parameters
         self.ids.append(choice.id)
-        self._draw = self._random.random()
+        self._draws = [self._draws[1], self._random.random()]
         last = len(self.ids) >= self._rules.limit
         token = describe(choice, vocabulary)
         reason: FinishReason | None = None

@@ -50,7 +50,7 @@ def load_base(base: str, config: Any, task: LabelledTask, quantization: Quantiza
     if type(config) not in auto_class._model_mapping or (task == "text-generation" and is_encoder):
         raise UnsupportedTask(f"{base} is a {config.model_type} model, which cannot do {task}.")
 
-    importlib.import_module("loramux.engine.layers.nf4")  # before PEFT or transformers imports bitsandbytes
+    importlib.import_module("loramux.engine.quant.nf4")  # before PEFT or transformers imports bitsandbytes
     options: dict[str, Any] = {"dtype": torch.float32}
     if quantization == "nf4":
         with torch.device("meta"):

@@ -22,7 +22,7 @@ SETTINGS = SHAPE_SETTINGS | {
 def read(draft: Draft) -> None:
     if not draft.base.takes_prompt:
         raise InvalidAdapter(f"Prompt tuning is not served on {draft.base.name}.")
-    width = draft.base.trunk[draft.base.embeddings[0]].outputs
+    width = draft.base.backbone[draft.base.embeddings[0]].outputs
     tokens = virtual_tokens(draft)
     # For an encoder-decoder PEFT saves a second set, for the decoder, which it leaves out when it generates.
     draft.prompt = draft.take(NO_LAYER, "prompt_embeddings", submodules(draft) * tokens, width)[:tokens]

@@ -1,0 +1,1 @@
+"""The KV cache, the prefix cache, and attention over a packed batch."""

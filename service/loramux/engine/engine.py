@@ -1,0 +1,332 @@
+"""The engine's front: jobs come in from any thread, and one thread runs the steps and ends every job."""
+
+import contextlib
+import functools
+import logging
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from loramux import tasks
+from loramux.engine import resources, sizing
+from loramux.engine.admission import Admission, estimate_tokens
+from loramux.engine.attention.pages import Owner, PagePool
+from loramux.engine.fair_pool import FairPool
+from loramux.engine.lora.cache import AdapterCache
+from loramux.engine.lora.loader import AdapterLoader, Fetch
+from loramux.engine.lora.spill import Spill
+from loramux.engine.lora.table import AdapterSpec
+from loramux.engine.model_runner import ModelRunner
+from loramux.engine.models.base import load_base
+from loramux.engine.models.checkpoint import locate
+from loramux.engine.planning import Planner
+from loramux.engine.scheduler import PaddedScheduler, PagedScheduler, Scheduler
+from loramux.engine.sequence import Emit, Request
+from loramux.engine.settings import EngineSettings
+from loramux.engine.stats import Observations
+from loramux.engine.step_loop import StepLoop
+from loramux.engine.transfer import SideStream
+from loramux.errors import Cancelled, DeadlineExceeded, LoramuxError, StartupError, Unavailable
+from loramux.jobs import AdapterReport, BaseInfo, Delta, Done, EngineStats, Event, Failed, Job
+
+logger = logging.getLogger(__name__)
+
+_QUICK_TOKENS = 256  # Up to here, planning or answering takes less than a hand-over between threads.
+_IDLE_SECONDS = 0.05  # how often deadlines are checked while jobs wait for their adapters
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings, fetch: Fetch) -> None:
+        """Blocks until the base is loaded. `fetch(tenant, digest)` is called on loader threads."""
+        self._settings = settings
+        self._requests: dict[str, Request] = {}
+        self._lock = threading.Lock()  # guards `_requests`, `_admission` and `_stopped`
+        self._stopped: Unavailable | None = None
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._outbox: dict[Emit, list[Event]] = defaultdict(list)
+        self._observations = Observations()
+        self._busy_since: float | None = None
+        self._workers = ThreadPoolExecutor(4, "loramux-text", _compute_alone)
+        self._admitters = ThreadPoolExecutor(2, "loramux-admit", _compute_alone)
+
+        # The loop's thread loads the model too: OpenMP slows down once two threads each have a team.
+        loaded: Future[BaseInfo] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(fetch, loaded), name="loramux-step", daemon=True
+        )
+        self._thread.start()
+        self.info = loaded.result()
+
+    def submit(self, job: Job, emit: Emit) -> None:
+        """Never blocks. `emit` gets the job's events, along with those of other jobs that share it."""
+        request = Request(job, emit, estimate_tokens(job) + 1)
+        try:
+            with self._lock:
+                if self._stopped:
+                    raise Unavailable(str(self._stopped))
+                self._admission.enter(job, request.cost)
+                self._requests[job.id] = request
+        except LoramuxError as error:
+            emit([Failed(job.id, error)])
+            return
+        if job.timeout is not None:
+            self._post(self._watch, request.arrived + job.timeout)
+        if job.digest is None:
+            self._on_text_thread(self._plan, request, None)
+        else:
+            self._cache.acquire(request.owner, functools.partial(self._on_text_thread, self._plan, request))
+
+    def cancel(self, job_id: str) -> None:
+        """Frees the job's room at once, or during a long step dead jobs would get live ones refused."""
+        with self._lock:
+            request = self._requests.get(job_id)
+            if request is None or request.cancelled:
+                return
+            request.cancelled = True
+            self._admission.leave(request.job, request.cost)
+        self._post(self._end, request, Cancelled("The caller left."))
+
+    def admit(
+        self, source: Path, destination: Path, task: str | None, labels: Sequence[str] | None
+    ) -> AdapterReport:
+        """Checks an upload in full, and writes it to `destination` in the form that `fetch` must return."""
+        return self._admitters.submit(self._adapter_loader.admit, source, destination, task, labels).result()
+
+    def forget(self, tenant_id: str, digest: str | None) -> None:
+        """Erases what is cached of one adapter, or of a whole tenant. Running jobs keep theirs until they end."""
+
+        def matches(owner: Owner) -> bool:
+            return owner[0] == tenant_id and digest in (None, owner[1])
+
+        self._post(self._forget, matches)
+
+    def take_stats(self) -> EngineStats:
+        with self._lock:
+            running = sum(request.started is not None for request in self._requests.values())
+            waiting = len(self._requests) - running
+        kv_usage = 1 - self._pages.free / self._pages.size if self._pages else 0.0
+        cache = self._cache
+        return EngineStats(
+            waiting, running, kv_usage, len(cache.resident), cache.pool.used, self._observations.take()
+        )
+
+    def check_health(self) -> None:
+        """Raises once the loop has died or stalled, by when every waiting job has been failed."""
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > self._settings.stall_seconds:
+            self._stop(f"The engine stalled: a step took more than {self._settings.stall_seconds:g} seconds.")
+        if self._stopped:
+            raise Unavailable(str(self._stopped))
+
+    def close(self) -> None:
+        self._stop("The engine is shutting down.")
+        self._thread.join(timeout=10)
+        self._loaders.close()
+        for pool in (self._workers, self._admitters):
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._spill.close()
+
+    # Any thread
+
+    def _post(self, action: Callable[..., None], *args: object) -> None:
+        self._inbox.put(functools.partial(action, *args))
+
+    def _on_text_thread(self, action: Callable[..., None], request: Request, *args: object) -> None:
+        if request.cost <= _QUICK_TOKENS and getattr(tasks.registry().get(request.job.task), "QUICK", False):
+            action(request, *args)
+        elif not self._stopped:
+            self._workers.submit(action, request, *args)
+
+    def _plan(self, request: Request, adapter: AdapterSpec | Exception | None) -> None:
+        error = adapter if isinstance(adapter, Exception) else None
+        if not isinstance(adapter, Exception):
+            request.adapter = adapter
+            try:
+                if not request.ended:
+                    self._planner.plan(request)
+            except Exception as failure:
+                error = failure
+        self._post(self._enqueue, request, error)
+
+    def _answer(self, request: Request) -> None:
+        try:
+            self._post(self._end, request, self._planner.answer(request))
+        except Exception as error:
+            self._post(self._end, request, error)
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            self._stopped = self._stopped or Unavailable(reason)
+            requests, self._requests = self._requests, {}
+        self._post(lambda: None)
+        for request in requests.values():
+            request.ended = True
+            request.emit([Failed(request.job.id, self._stopped)])
+
+    # The loop's thread
+
+    def _main(self, fetch: Fetch, loaded: "Future[BaseInfo]") -> None:
+        try:
+            _compute_with(self._settings.threads or resources.usable_cores())
+            with torch.no_grad():
+                loaded.set_result(self._load(fetch))
+        except Exception as error:
+            reason = " ".join(str(error).split())[:400]
+            failure = StartupError(
+                f"{self._settings.model} could not be loaded: {type(error).__name__}: {reason}"
+            )
+            failure.__cause__ = error
+            loaded.set_exception(error if isinstance(error, StartupError) else failure)
+            return
+        try:
+            with torch.inference_mode():
+                while not self._stopped:
+                    self._turn()
+        except BaseException:
+            logger.exception("The engine's loop died.")
+            self._stop("The engine failed, and is being replaced. Try again shortly.")
+
+    def _load(self, fetch: Fetch) -> BaseInfo:
+        settings = self._settings
+        checkpoint = locate(settings.model, settings.revision)
+        fingerprint = self._workers.submit(
+            checkpoint.fingerprint
+        )  # It reads every weight, so it runs meanwhile.
+        base = load_base(checkpoint, settings)
+        backend, form = base.backend, base.batch_format(settings.kv_page_tokens)
+        limits = sizing.choose_limits(base, settings)
+        sizing.attach_kv_cache(base, form, limits.kv_pages, limits.step_tokens, limits.sequences)
+        if backend.kernels.captures:
+            base.check_graphs()
+
+        self._admission = Admission(limits.queued_tokens)
+        self._planner = Planner(base, limits.window, settings.max_text_characters)
+        self._adapter_loader = AdapterLoader(
+            base, self._planner, fetch, settings.max_rank, limits.adapter_bytes
+        )
+        host_bytes = (
+            min(settings.adapter_host_bytes, resources.free_host_bytes() // 4) if backend.on_gpu else 0
+        )
+        self._spill = Spill(host_bytes, settings.adapter_spill_bytes, pinned=backend.on_gpu)
+        self._loaders = FairPool(4, "loramux-load", _compute_alone)
+        self._cache = AdapterCache(
+            self._adapter_loader.load, limits.adapter_bytes, self._spill, SideStream(backend.device), self._loaders,
+            self._post, self._adapter_loaded, functools.partial(self._observations.add, "adapter_load_seconds"),
+        )  # fmt: skip
+
+        self._pages = PagePool(limits.kv_pages, settings.kv_page_tokens) if limits.kv_pages else None
+        self._scheduler = Scheduler(limits.step_tokens, self._cache.pool)
+        if self._pages:
+            paged = PagedScheduler if base.packed else PaddedScheduler
+            self._scheduler = paged(limits.step_tokens, self._cache.pool, limits.sequences, self._pages)
+        runner, overlap = ModelRunner(base, self._cache.resident), backend.kernels.overlaps and base.packed
+        self._steps = StepLoop(self._scheduler, runner, form, overlap, self._observations)
+        self._next_deadline = float("inf")
+        served = tasks.served_by(self._planner.model(None))
+        return BaseInfo(
+            settings.model, fingerprint.result(), base.quantization, backend.device.type, served, limits.window,
+            base.weight_bytes,
+        )  # fmt: skip
+
+    def _turn(self) -> None:
+        self._busy_since = time.monotonic()
+        self._read_inbox()
+        progress = self._steps.step()
+        if progress is None:
+            self._busy_since = None
+            with contextlib.suppress(queue.Empty):
+                self._inbox.get(timeout=_IDLE_SECONDS if self._requests else None)()
+        for request, news in progress or ():
+            if isinstance(news, Delta):
+                self._outbox[request.emit].append(news)
+            elif news is None:
+                self._on_text_thread(self._answer, request)
+            else:
+                self._end(request, news)
+        self._read_inbox()
+
+    def _read_inbox(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        if time.monotonic() >= self._next_deadline:
+            self._expire()
+        outbox, self._outbox = self._outbox, defaultdict(list)
+        for emit, events in outbox.items():
+            if not self._stopped:
+                emit(events)
+
+    def _watch(self, deadline: float) -> None:
+        self._next_deadline = min(self._next_deadline, deadline)
+
+    def _expire(self) -> None:
+        self._next_deadline, now = float("inf"), time.monotonic()
+        with self._lock:
+            requests = list(self._requests.values())
+        for request in requests:
+            if (timeout := request.job.timeout) is not None:
+                if request.arrived + timeout <= now:
+                    self._end(request, DeadlineExceeded("The deadline passed before the answer was ready."))
+                else:
+                    self._watch(request.arrived + timeout)
+
+    def _enqueue(self, request: Request, error: Exception | None) -> None:
+        request.enqueued = True
+        if request.ended:
+            self._release(request)
+        elif error:
+            self._end(request, error)
+        else:
+            self._scheduler.add(request.sequences)
+
+    def _end(self, request: Request, ending: Done | Exception) -> None:
+        with self._lock:
+            if self._requests.pop(request.job.id, None) is None:
+                return
+            if not request.cancelled:
+                self._admission.leave(request.job, request.cost)
+        request.ended = True
+        if request.enqueued:
+            if request.unfinished:
+                self._scheduler.finish(request.sequences)
+            self._release(request)
+        if not isinstance(ending, Done | LoramuxError):
+            logger.error("A job failed.", exc_info=ending)
+            ending = LoramuxError("The server failed while answering. Its log has the cause.")
+        self._outbox[request.emit].append(
+            ending if isinstance(ending, Done) else Failed(request.job.id, ending)
+        )
+
+    def _release(self, request: Request) -> None:
+        if request.job.digest is not None:
+            self._cache.release(request.owner)
+        # Sequences point back at their request. Without the cycle, both are freed at once.
+        request.sequences = []
+
+    def _adapter_loaded(self, owner: Owner, error: Exception | None) -> None:
+        if error is None:
+            self._scheduler.loaded(owner)
+            return
+        for request in {sequence.request for sequence in self._scheduler.loading(owner)}:
+            self._scheduler.finish(request.sequences)
+            self._end(request, error)
+
+    def _forget(self, matches: Callable[[Owner], bool]) -> None:
+        self._cache.forget(matches)
+        if self._pages:
+            self._pages.forget(matches)
+
+
+def _compute_with(threads: int) -> None:
+    """For the calling thread. torch sets a thread's count on first use, so that must have happened."""
+    torch.get_num_threads()
+    torch.set_num_threads(threads)
+
+
+def _compute_alone() -> None:
+    _compute_with(1)

@@ -1,0 +1,17 @@
+/* A transformer block, as kernels/stack.py describes it. A part that a family lacks is null. */
+
+typedef struct {
+    const Norm *attention_norm, *q_norm, *k_norm, *mlp_norm;
+    const Projection *q, *k, *v; /* without k and v, q gives all three side by side */
+    const Projection *out, *gate, *up, *down;
+    int64_t window;
+    double scale;
+} Block;
+
+typedef struct {
+    const Block *blocks;
+    int64_t depth, heads, key_heads, size, activation;
+    const Norm *final_norm;
+    const float *frequencies; /* [size / 2], of rotary positions */
+    double rotary_factor;
+} Stack;

@@ -1,1 +1,0 @@
-"""The layers that replace or wrap those of a transformers model."""

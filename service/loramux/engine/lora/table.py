@@ -1,0 +1,166 @@
+"""An adapter as one flat buffer, which kernels read where it lies.
+
+The buffer starts with the adapter table: for each linear layer and norm of the base, a row of int32 with the columns
+below. So a kernel needs only the buffer's address, and any number of adapters can share a step. A layer M becomes
+
+    y = out_scale * (M(in_scale * x) + x downᵀ up) + shift
+
+and with `weight`, M has that weight and no bias. Scales and shifts are float32, and the rest is in the compute type.
+"""
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loramux.adapters.adapter import Adapter, Edit, Traits, is_finite
+from loramux.errors import InvalidAdapter
+
+ALIGNMENT = 64  # bytes. Offsets count in these, and are 0 for a term that is absent.
+_FLOAT32_TERMS = ("in_scale", "out_scale", "shift")
+
+
+class Column(enum.IntEnum):
+    """kernels/cpu/adapters.h has them in this order."""
+
+    RANK = 0
+    DOWN = 1  # the offset of [rank, inputs]
+    UP = 2  # of [rank, outputs]
+    IN_SCALE = 3  # of [inputs]
+    OUT_SCALE = 4  # of [outputs]
+    SHIFT = 5  # of [outputs]
+    OUTPUTS = 6  # how many rows `weight` has: a classifier's or a grown vocabulary's differ from the base's
+    WEIGHT = 7  # the offset of [outputs, inputs], or of a norm's [outputs]
+
+
+class Place(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class AdapterSpec:
+    """Everything about an adapter but its weights. Requests are planned and scheduled by it."""
+
+    traits: Traits
+    nbytes: int
+    dtype: torch.dtype
+    table: np.ndarray  # [layers, columns], as at the start of the buffer
+    # Sets of the table's layers, with a bit for each, so that a step's are quick to join:
+    changed: int
+    scaled_inputs: int
+    replaced: int
+    # What the table does not hold:
+    overrides: dict[str, dict[str, Place]]  # by layer, then by term or parameter
+    prompt: Place | None
+    prefix: Place | None
+
+
+@dataclass(eq=False)
+class FlatAdapter:
+    spec: AdapterSpec
+    buffer: Tensor  # [nbytes] of uint8
+    address: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.address = self.buffer.data_ptr()
+
+    def read(self, place: Place) -> Tensor:
+        start = place.offset * ALIGNMENT
+        size = math.prod(place.shape) * place.dtype.itemsize
+        return self.buffer[start : start + size].view(place.dtype).view(place.shape)
+
+    def term(self, layer: int, column: Column, *shape: int) -> Tensor | None:
+        offset = int(self.spec.table[layer, column])
+        dtype = torch.float32 if column.name.lower() in _FLOAT32_TERMS else self.spec.dtype
+        return self.read(Place(offset, shape, dtype)) if offset else None
+
+    def override(self, layer: str) -> Edit:
+        tensors = {role: self.read(place) for role, place in self.spec.overrides[layer].items()}
+        terms = {role: tensors.pop(role) for role in ("down", "up", *_FLOAT32_TERMS) if role in tensors}
+        return Edit(**terms, parameters=tensors)
+
+
+class Run(NamedTuple):
+    """Neighbouring units of a batch that share an adapter.
+
+    A unit is a token of a packed batch, or a sequence of a padded one. A layer's input always splits evenly
+    among the units.
+    """
+
+    start: int
+    stop: int
+    adapter: FlatAdapter | None
+
+
+def runs_of(adapters: list[FlatAdapter | None], edges: list[int]) -> list[Run]:
+    """Adapter n has the units from `edges[n]` to `edges[n + 1]`."""
+    firsts = [n for n, adapter in enumerate(adapters) if not n or adapter is not adapters[n - 1]]
+    return [
+        Run(edges[first], edges[following], adapters[first])
+        for first, following in zip(firsts, [*firsts[1:], len(adapters)], strict=True)
+    ]
+
+
+def addresses_of(runs: list[Run]) -> np.ndarray:
+    """[units]: where each one's adapter lies, or 0."""
+    addresses = np.array([run.adapter.address if run.adapter else 0 for run in runs], dtype=np.int64)
+    return addresses.repeat([run.stop - run.start for run in runs])
+
+
+def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pinned: bool) -> FlatAdapter:
+    """In host memory. `layers` has the table's row for each layer that has one."""
+    table = np.zeros((len(layers), len(Column)), dtype=np.int32)
+    places: dict[Tensor, Place] = {}  # Tied tensors are stored once.
+    end = _units(table.nbytes)
+
+    def place(role: str, tensor: Tensor) -> Place:
+        nonlocal end
+        if tensor not in places:
+            places[tensor] = Place(
+                end, tuple(tensor.shape), torch.float32 if role in _FLOAT32_TERMS else dtype
+            )
+            end += _units(tensor.numel() * places[tensor].dtype.itemsize)
+        return places[tensor]
+
+    overrides = {}
+    for name, edit in adapter.edits.items():
+        terms = edit.terms() | edit.parameters
+        if name not in layers:
+            overrides[name] = {role: place(role, tensor) for role, tensor in terms.items()}
+            continue
+        entry = table[layers[name]]
+        for role, tensor in terms.items():
+            role = "shift" if role == "bias" else role
+            entry[Column[role.upper()]] = place(role, tensor).offset
+        entry[Column.RANK], entry[Column.OUTPUTS] = (len(terms.get(role, ())) for role in ("down", "weight"))
+    prompt, prefix = (None if one is None else place("", one) for one in (adapter.prompt, adapter.prefix))
+
+    spec = AdapterSpec(
+        adapter.traits, end * ALIGNMENT, dtype, table, _bits(table.max(1)), _bits(table[:, Column.IN_SCALE]),
+        _bits(table[:, Column.WEIGHT]), overrides, prompt, prefix,
+    )  # fmt: skip
+    flat = FlatAdapter(spec, torch.empty(spec.nbytes, dtype=torch.uint8, pin_memory=pinned))
+    flat.read(Place(0, table.shape, torch.int32)).copy_(torch.from_numpy(table))
+    for tensor, where in places.items():
+        stored = flat.read(where).copy_(tensor)
+        if where.dtype != tensor.dtype and not is_finite(stored):
+            raise InvalidAdapter(
+                f"The adapter's weights are too large for {str(dtype).removeprefix('torch.')}, in which this base "
+                "computes. Check `lora_alpha`, or serve the base with another `dtype`."
+            )
+    return flat
+
+
+def _units(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT)
+
+
+def _bits(flags: np.ndarray) -> int:
+    return sum(1 << layer for layer in np.flatnonzero(flags).tolist())

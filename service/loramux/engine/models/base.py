@@ -1,0 +1,135 @@
+"""Loading a checkpoint as a base: a quantized backbone, its heads and its tokenizer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from loramux.adapters import blueprint as kinds
+from loramux.adapters.blueprint import Blueprint, HeadPlan
+from loramux.engine.backend import Backend, choose_backend
+from loramux.engine.batch import BatchFormat
+from loramux.engine.models import families, pretrained
+from loramux.engine.models.backbone import Backbone
+from loramux.engine.models.blocks import PACKED_FAMILIES
+from loramux.engine.models.checkpoint import Checkpoint
+from loramux.engine.models.cohorts import PaddedBackbone
+from loramux.engine.models.convert import describe_layer, weight_bytes
+from loramux.engine.models.families import Shape
+from loramux.engine.models.heads import Head, load_heads
+from loramux.engine.models.packed import PackedBackbone
+from loramux.engine.models.sample_text import SAMPLE_TEXT
+from loramux.engine.resources import choose_quantization
+from loramux.engine.settings import EngineSettings
+from loramux.errors import StartupError
+from loramux.tasks.pooling import Pooling, read_pooling
+
+
+@dataclass
+class Base:
+    backbone: Backbone
+    heads: dict[str, Head]
+    blueprint: Blueprint
+    quantization: str
+    pooling: Pooling | None  # None if it gives no embeddings
+    generation_settings: dict[str, dict[str, Any]] | None  # an encoder-decoder's
+
+    @property
+    def backend(self) -> Backend:
+        return self.backbone.backend
+
+    @property
+    def packed(self) -> bool:
+        return isinstance(self.backbone, PackedBackbone)
+
+    def batch_format(self, page_tokens: int) -> BatchFormat:
+        shape, language_model = self.backbone.shape, self.heads.get(kinds.LANGUAGE_MODEL)
+        return BatchFormat(
+            page_tokens=page_tokens if self.packed and shape is Shape.DECODER else 0,
+            vocabulary=language_model.outputs(None) if language_model else 0,
+            padded=not self.packed,
+            encoder_decoder=shape is Shape.ENCODER_DECODER,
+            padding_position=self.backbone.padding_position,
+        )
+
+    def check_graphs(self) -> None:
+        """The check at load, again on the steps that were captured since."""
+        if isinstance(self.backbone, PackedBackbone):
+            _require_close(self.backbone.batch_error(), self.blueprint.name, self.quantization, self.backend)
+
+    @property
+    def weight_bytes(self) -> int:
+        heads = [layer for head in self.heads.values() for layer in head.layers.values()]
+        return weight_bytes([*self.backbone.layers.values(), *heads])
+
+
+def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
+    config = pretrained.load_config(checkpoint, settings.model)
+    shape = families.shape_of(config, settings.model)
+    backend = choose_backend(settings, config.model_type)
+    packed = config.model_type in PACKED_FAMILIES
+    with torch.device("meta"):
+        empty = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    stored = pretrained.stored_quantization(config)
+    quantization = choose_quantization(settings, stored, empty, packed and shape is Shape.DECODER, backend)
+    vocabulary, tokenizer_limit = pretrained.load_tokenizer(checkpoint, config)
+
+    model, report = pretrained.load_model(transformers.AutoModel, checkpoint, config)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise StartupError(f"{settings.model} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None  # It runs with the heads, on pooled rows only.
+    digest = kinds.table_digest(model.get_input_embeddings().weight)
+    backbone = (PackedBackbone if packed else PaddedBackbone)(model, shape, quantization, backend)
+
+    window = families.window_of(config, tokenizer_limit, backbone.padding_position)
+    text = vocabulary.encode(SAMPLE_TEXT).ids[: min(window, 1024) - vocabulary.frame_size()]
+    sample = backbone.calibrate(vocabulary.frame(text).ids)
+    short_texts = [vocabulary.frame(text[:length]).ids for length in (7, 12, 9)]
+    _require_close(backbone.prepare(short_texts), settings.model, quantization, backend)
+
+    heads = load_heads(checkpoint, config, backbone, quantization, sample, short_texts[0])
+    table = backbone.embedding.weight
+    embeddings = tuple(
+        name for name, layer in backbone.layers.items() if getattr(layer, "weight", None) is table
+    )
+    digests = dict.fromkeys(embeddings, digest) | {
+        head.projection: head.table_digest for head in heads.values() if head.table_digest
+    }
+    takes_prompt = packed or shape is Shape.ENCODER_DECODER
+    blueprint = Blueprint(
+        name=settings.model,
+        prefix=f"{model.base_model_prefix}.",
+        backbone={name: describe_layer(backbone.layers[name]) for name in (*backbone.adaptable, *embeddings)},
+        heads={kind: _describe_head(head) for kind, head in heads.items()},
+        embeddings=embeddings,
+        tied=len(set(digests.values())) == 1 and getattr(config, "tie_word_embeddings", False),
+        table_digests=digests,
+        kv_shape=families.kv_shape_of(config) if takes_prompt and backbone.cache_keyword else None,
+        takes_prompt=takes_prompt,
+        encoder_decoder=shape is Shape.ENCODER_DECODER,
+        window=window,
+        vocabulary=vocabulary,
+        labels=tuple(str(config.id2label[index]) for index in range(config.num_labels)),
+        problem_type=config.problem_type,
+    )
+    if shape is Shape.ENCODER_DECODER:
+        generation = pretrained.generation_settings(checkpoint, config)
+        return Base(backbone, heads, blueprint, quantization, None, generation)
+    pooling = read_pooling(checkpoint.path, shape is Shape.DECODER, tokenizer_limit)
+    return Base(backbone, heads, blueprint, quantization, pooling, None)
+
+
+def _require_close(error: float, name: str, quantization: str, backend: Backend) -> None:
+    exact = quantization != "int8" and backend.dtype == torch.float32
+    if error == math.inf and backend.dtype == torch.float16:
+        raise StartupError(f"{name} overflows in float16. Set `dtype` to bfloat16 or float32.")
+    if not error < (1e-3 if exact else 0.1):  # Rounding to 8 or 16 bits magnifies the last digit's noise.
+        raise StartupError(f"{name} answers differently in a batch than alone, by {error:.2g}.")
+
+
+def _describe_head(head: Head) -> HeadPlan:
+    layers = {name: describe_layer(layer) for name, layer in head.layers.items()}
+    return HeadPlan(layers, head.projection, head.untrained, head.aliases)

@@ -1,0 +1,1 @@
+"""The forms in which a linear layer keeps its weights."""

@@ -1,0 +1,184 @@
+"""One step: schedule, build the batch, run it, record. Only the engine's own thread comes here.
+
+On a GPU, a step is launched before the one before it is recorded, so the host works while the device does. A token
+that the host has not yet seen is then taken from the device's own copy: see `Batch.token_ids`.
+"""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from loramux.engine.batch import Batch, BatchFormat, StepOutput, build_batch, rows_due
+from loramux.engine.model_runner import ModelRunner, RunningStep
+from loramux.engine.scheduler import Scheduler
+from loramux.engine.sequence import NO_ADAPTER, Chunk, Request, Sequence
+from loramux.engine.stats import Observations
+from loramux.errors import LoramuxError, Overloaded
+from loramux.jobs import Delta
+
+logger = logging.getLogger(__name__)
+
+# What a step has for a request: a streamed token, an error that ends it, or None once all its sequences are done.
+Progress = tuple[Request, Delta | Exception | None]
+
+_NOT_FINITE = "The model's output is not finite: the adapter's weights overflow on this input."
+
+
+@dataclass(slots=True)
+class _Launched:
+    chunks: list[Chunk]
+    batch: Batch
+    running: RunningStep
+    started: float
+    overlaps: bool  # whether the next step can be built before this one is recorded
+
+
+class StepLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        form: BatchFormat,
+        overlap: bool,
+        observations: Observations,
+    ) -> None:
+        self.scheduler, self._runner, self._form = scheduler, runner, form
+        self._overlap, self._observations = overlap, observations
+        self._unrecorded: _Launched | None = None
+        self._recorded_at = 0.0
+        self._progress: list[Progress] = []
+
+    def step(self) -> list[Progress] | None:
+        """None if there was nothing to do."""
+        chunks = sorted(self.scheduler.schedule(), key=lambda chunk: chunk.sequence.adapter_slot)
+        earlier, self._unrecorded = self._unrecorded, None
+        if not chunks and not earlier:
+            self._runner.release()
+            return None
+        launched = self._launch(chunks) if chunks else None
+        if earlier:
+            self._record(earlier)
+        if isinstance(launched, _Launched) and launched.overlaps:
+            self._unrecorded = launched
+        elif launched:
+            self._complete(chunks, launched)
+        progress, self._progress = self._progress, []
+        return progress
+
+    def _launch(self, chunks: list[Chunk]) -> _Launched | LoramuxError:
+        started = time.monotonic()
+        try:
+            batch = build_batch(chunks, self._form)
+            running = self._runner.run(batch)
+        except torch.AcceleratorError:
+            raise  # The CUDA context is lost, and with it the engine.
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+                return Overloaded("The model ran out of memory on this input. Shorten it, or try again.")
+            if len(chunks) == 1:
+                logger.exception("A step failed.")
+            return LoramuxError("The model failed on this input.")
+
+        for chunk in chunks:
+            sequence = chunk.sequence
+            sequence.request.started = sequence.request.started or started
+            if sequence.rows_read < len(sequence.rows):
+                sequence.rows_read = rows_due(chunk)
+            self.scheduler.advance(chunk)
+        overlaps, place = self._overlap, 0
+        for group in batch.sampling:
+            for number, width in zip(group.chunks, group.widths, strict=True):
+                sequence = chunks[number].sequence
+                if len(sequence.ids) + 1 < sequence.max_length:
+                    sequence.ids.append(~place)
+                    sequence.unseen += 1
+                place += width
+                overlaps = overlaps and sequence.work.writer is not None and sequence.work.writer.runs_ahead
+        return _Launched(chunks, batch, running, started, overlaps)
+
+    def _complete(self, chunks: list[Chunk], launched: _Launched | LoramuxError) -> None:
+        """A step that failed is halved until the failure has an owner, so that nobody else pays for it."""
+        if isinstance(launched, _Launched):
+            self._record(launched)
+            return
+        self._runner.recover()
+        if len(chunks) == 1:
+            self._fail(chunks[0].sequence, launched)
+            return
+        for half in (chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]):
+            if half := [chunk for chunk in half if not chunk.sequence.finished]:
+                self._complete(half, self._launch(half))
+
+    def _record(self, launched: _Launched) -> None:
+        chunks, batch, output = launched.chunks, launched.batch, launched.running.wait()
+        now = time.monotonic()
+        for read, rows in zip(batch.reads, output.reads, strict=True):
+            sequence = chunks[read.chunk].sequence
+            sequence.reads.append(rows)
+            if not np.isfinite(rows).all():
+                self._fail(sequence, LoramuxError(_NOT_FINITE))
+        self._record_tokens(launched, output, now)
+        for sequence, _, last in chunks:
+            if last and not sequence.max_length and not sequence.finished:
+                self._finish(sequence)
+
+        observe = self._observations.add
+        observe("batch_requests", len({chunk.sequence.request for chunk in chunks}))
+        observe("batch_tokens", sum([chunk.tokens for chunk in chunks]))
+        observe("batch_adapters", len({*batch.adapter_slots.tolist()} - {NO_ADAPTER}))
+        # Steps overlap, so one's time starts no earlier than the last one's end.
+        since, self._recorded_at = max(launched.started, self._recorded_at), time.monotonic()
+        observe("step_duration_seconds", self._recorded_at - since)
+
+    def _record_tokens(self, launched: _Launched, output: StepOutput, now: float) -> None:
+        firsts, gaps = [], []
+        for group, choices in zip(launched.batch.sampling, output.choices, strict=True):
+            rows, finite, stop = choices.tolist(), np.isfinite(choices).all(1).tolist(), 0
+            for number, width in zip(group.chunks, group.widths, strict=True):
+                sequence, start, stop = launched.chunks[number].sequence, stop, stop + width
+                if (
+                    sequence.finished
+                ):  # It ended at the token before, which had not been seen at this step's launch.
+                    continue
+                if sequence.last_token_at:
+                    gaps.append(now - sequence.last_token_at)
+                else:
+                    firsts.append(now - sequence.request.arrived)
+                sequence.last_token_at = now
+                try:
+                    if not all(finite[start:stop]):
+                        raise LoramuxError(_NOT_FINITE)
+                    self._accept(sequence, rows[start:stop])
+                except Exception as error:
+                    self._fail(sequence, error)
+        self._observations.extend("time_to_first_token_seconds", firsts)
+        self._observations.extend("inter_token_latency_seconds", gaps)
+
+    def _accept(self, sequence: Sequence, rows: list[list[float]]) -> None:
+        request, writer = sequence.request, sequence.work.writer
+        assert writer
+        written = writer.accept(rows, sequence.read() if sequence.reads else None)
+        if request.job.stream:
+            for offset, token, finished in written:
+                self._progress.append(
+                    (request, Delta(request.job.id, sequence.index + offset, token, finished))
+                )
+        if writer.done:
+            self._finish(sequence)
+        else:
+            sequence.ids[-sequence.unseen] = writer.ids[-1]
+            sequence.unseen -= 1
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.scheduler.finish([sequence])
+        sequence.request.unfinished -= 1
+        if not sequence.request.unfinished:
+            self._progress.append((sequence.request, None))
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if not sequence.finished:
+            self.scheduler.finish(sequence.request.sequences)
+            self._progress.append((sequence.request, error))
