@@ -19,6 +19,16 @@ class LocalEngine(local_engine.LocalEngine):
         """The adapter in the form that runs."""
         return self.engine._adapter_loader.load(("a", digest))
 
+    def make_resident(self, digests):
+        """So that no job's first step waits for a load. A job with no inputs loads its adapter, and is refused."""
+        cache, owners = self.engine._cache, [("a", digest) for digest in digests]
+        for call in [self.start("attention", digest=digest) for _, digest in owners]:
+            call.next_event()
+        for owner in owners:
+            nbytes = cache._specs[owner].nbytes
+            self.engine._post(lambda o=owner, n=nbytes: (cache.pool.pin(o, n), cache.pool.unpin(o)))
+        wait_until(lambda: all(getattr(cache.pool.reservations.get(o), "loaded", False) for o in owners))
+
     @contextlib.contextmanager
     def paused(self):
         """Jobs started meanwhile are all planned before the next step, so they share it."""

@@ -30,7 +30,10 @@ def tasks_of(family):
 class Case:
     """One model and task. `start` submits a text, and the function that it returns checks the answer."""
 
-    def __init__(self, engine, task, adapter=None, tenant="a", reference=None, uploaded=None):
+    def __init__(
+        self, engine, task, adapter=None, tenant="a", reference=None, uploaded=None, new_tokens=NEW_TOKENS
+    ):
+        self.new_tokens = new_tokens
         self.engine, self.task, self.tenant = engine, task, tenant
         self.digest = adapter and engine.upload(uploaded or adapter)
         self.reference = reference or Reference(engine.model, task, adapter)
@@ -38,7 +41,7 @@ class Case:
     def start(self, text, tolerance=1e-4):
         options = {
             "token-classification": {"aggregation_strategy": "none", "ignore_labels": []},
-            "text-generation": {"max_new_tokens": NEW_TOKENS},
+            "text-generation": {"max_new_tokens": self.new_tokens},
         }.get(self.task, {})
         if self.task == "fill-mask":
             text = text.replace("[MASK]", self.reference.tokenizer.mask_token)
@@ -70,8 +73,10 @@ class Case:
                         dict(expected)[candidate["token"]], abs=tolerance
                     )
         else:
-            assert [token.id for token in result[0].tokens] == self.reference.generate_ids(text, NEW_TOKENS)
-            assert result[0].text == self.reference.generate(text, NEW_TOKENS)
+            assert [token.id for token in result[0].tokens] == self.reference.generate_ids(
+                text, self.new_tokens
+            )
+            assert result[0].text == self.reference.generate(text, self.new_tokens)
 
 
 def mixed_cases(engine, family, folder, ranks=(1, 5, 36, 128, 8, 3)):

@@ -66,8 +66,10 @@ def choose_quantization(
 
     quantization: str = settings.quantization
     if quantization == "auto" and backend.on_gpu and not stored:
-        share = torch.cuda.get_device_properties(backend.device).total_memory * settings.gpu_memory_fraction
-        quantization = best_on_gpu(sizes, share, decodes and backend.kernels.name == "triton")
+        card = torch.cuda.get_device_properties(backend.device)
+        # Before Ampere, Triton uses no tensor cores.
+        int8_is_faster = decodes and backend.kernels.name == "triton" and card.major >= 8
+        quantization = best_on_gpu(sizes, card.total_memory * settings.gpu_memory_fraction, int8_is_faster)
     elif quantization == "auto":
         quantization = stored or "int8"
     needed, free = sizes[quantization], free_bytes(settings, backend)

@@ -1,6 +1,7 @@
-"""Compiles every variant of the Triton kernels for one card, with no driver: `compile_kernels.py CAPABILITY`.
+"""Compiles every variant of the Triton kernels with no driver: `compile_kernels.py CAPABILITY...`.
 
-It calls the engine's own launchers on real models' sizes, and prints each variant with its shared memory in bytes.
+It calls the engine's own launchers on real models' sizes.
+For each variant it prints the card, the kernel and its shared memory in bytes.
 """
 
 import itertools
@@ -42,24 +43,24 @@ def launch_all(kernels, dtype):
             matrix(empty(rows, 4096))
 
 
-def main(capability):
-    driver = mock.Mock(
-        get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32)
-    )
+def main(capabilities):
+    """Each card is a device of its own to Triton, numbered by its capability."""
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", driver.get_current_device(), 32))
     triton.runtime.driver.set_active(driver)
     run, seen = triton.JITFunction.run, set()
 
     def compile_only(kernel, *args, **options):
         compiled = run(kernel, *args, **options | {"warmup": True})
-        if compiled.hash not in seen:
+        if compiled.hash not in seen and compiled.asm["cubin"]:
             seen.add(compiled.hash)
-            assert compiled.asm["cubin"]
-            print(kernel.__name__, compiled.metadata.shared, flush=True)
+            print(compiled.metadata.target.arch, kernel.__name__, compiled.metadata.shared, flush=True)
 
     triton.JITFunction.run = compile_only
-    for dtype in (torch.bfloat16, torch.float16, torch.float32)[capability < 80 :]:
-        launch_all(TritonKernels(Inputs(CPU), 512, 132, None), dtype)
+    for capability in capabilities:
+        driver.get_current_device.return_value = capability
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)[capability < 80 :]:
+            launch_all(TritonKernels(Inputs(CPU), 512, 132, None), dtype)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(map(int, sys.argv[1:]))

@@ -192,6 +192,7 @@ def test_weight_only_int8_multiplies_by_its_rounded_weights(triton_backend):
             assert_near(matrix(on(backend, x)), F.linear(x, matrix.dense(), bias))
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("kind", Activation)
 def test_gated_activations(triton_backend, kind):
     x = normal(triton_backend, 3, 2 * 1100) * 4

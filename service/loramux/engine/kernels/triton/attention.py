@@ -33,6 +33,7 @@ def _place(
     low = tl.arange(0, HALF_BLOCK)[None, :]
     has_low, has_high = low < half, low + half < SIZE
     k += row * stride + key_head * SIZE + low
+    v += row * stride + key_head * SIZE + low
     k_low, k_high = tl.load(k, has_low, 0).to(tl.float32), tl.load(k + half, has_high, 0).to(tl.float32)
     if rotates != 0:
         angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + low, has_low, 0)
@@ -49,7 +50,6 @@ def _place(
         tl.store(k + half, k_high.to(q.dtype.element_ty), has_high)
     slot = tl.load(slots + row).to(tl.int64)
     if (stores != 0) & (slot >= 0):
-        v += row * stride + key_head * SIZE + low
         at = (slot * tl.num_programs(1) + key_head) * SIZE + low
         tl.store(keys + at, k_low.to(q.dtype.element_ty), has_low)
         tl.store(keys + at + half, k_high.to(q.dtype.element_ty), has_high)
@@ -57,16 +57,16 @@ def _place(
         tl.store(values + at + half, tl.load(v + half, has_high, 0), has_high)
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "paged"])
 def _attend(
-    q, k, v, out, partials, tiles, pages, q_stride, kv_stride, scale, window,
+    q, k, v, out, partials, tiles, pages, q_stride, kv_stride, scale, window, paged,
     GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE_TOKENS: tl.constexpr,
     ROW_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One tile of rows, one key head, and one split of the keys. Row r is query r / GROUP with head r % GROUP.
 
-    tiles is [tiles, 5]: a first row, and its sequence's first token, queries, length and place in `pages`. With
-    PAGE_TOKENS of 0, k and v are the step's own rows, and a query sees later keys too. `scale` includes log2(e).
+    tiles is [tiles, 5]: a first row, and its sequence's first token, queries, length and place in `pages`. Unless
+    `paged`, k and v are the step's own rows, and a query sees later keys too. `scale` includes log2(e).
     With several splits, the result goes to `partials` instead: [tokens, heads, splits, SIZE + 2] of float32, which is
     the weighted sum, the largest score and the sum of the weights.
     """
@@ -85,7 +85,7 @@ def _attend(
     past = length - queries
     positions = (past + rows // GROUP)[:, None]
     behind = tl.where(window == 0, length, window - 1)
-    ahead = behind * (PAGE_TOKENS == 0)
+    ahead = tl.where(paged == 0, behind, 0)
     begin = tl.maximum(past + first_row // GROUP - behind, 0)
     end = tl.minimum(past + (first_row + ROW_BLOCK - 1) // GROUP + 1 + ahead, length)
     span = ((end - begin + splits - 1) // splits + KEY_BLOCK - 1) // KEY_BLOCK * KEY_BLOCK
@@ -97,10 +97,8 @@ def _attend(
     mixed = tl.full((ROW_BLOCK, SIZE_BLOCK), 0, tl.float32)
     for first in range(begin, end, KEY_BLOCK):
         keys = first + tl.arange(0, KEY_BLOCK)
-        if PAGE_TOKENS == 0:
-            slots = start + keys
-        else:
-            slots = tl.load(pages + keys // PAGE_TOKENS, keys < end, 0) * PAGE_TOKENS + keys % PAGE_TOKENS
+        page = tl.load(pages + keys // PAGE_TOKENS, (keys < end) & (paged != 0), 0)
+        slots = tl.where(paged == 0, start + keys, page * PAGE_TOKENS + keys % PAGE_TOKENS)
         at = slots.to(tl.int64)[:, None] * kv_stride + key_head * SIZE + dims
         stored = (keys < end)[:, None] & (dims < SIZE)  # A page's later slots may hold a stranger's NaN.
         scores = tl.dot(own, tl.trans(tl.load(k + at, stored, 0)), input_precision="ieee") * scale
@@ -193,6 +191,7 @@ class TritonAttention:
             q, k, v = torch.cat([q, k, v], dim=1).split([heads, key_heads, key_heads], dim=1)
 
         keys, values = self._kv_cache.layers[layer] if self._kv_cache else (k, v)
+        paged, page_tokens = (1, self._kv_cache.page_tokens) if self._kv_cache else (0, 16)
         out = q.new_empty((tokens, heads, size))
         splits = self._launcher.splits(len(tiles) * key_heads, 2, _MAX_SPLITS) if self._decode else 1
         partials = q.new_empty((tokens, heads, splits, size + 2) if splits > 1 else 1, dtype=torch.float32)
@@ -200,12 +199,12 @@ class TritonAttention:
             frequencies, factor = rotary or (partials, 1)
             _place[tokens, key_heads](
                 q, k, v, keys, values, self._positions, self._slots, frequencies, float(factor), q.stride(0),
-                int(bool(rotary)), int(bool(self._kv_cache)), group, size, power_of_two(group), self._size_block // 2,
+                int(bool(rotary)), paged, group, size, power_of_two(group), self._size_block // 2,
                 num_warps=1,
             )  # fmt: skip
         _attend[len(tiles), key_heads, splits](
             q, keys, values, out, partials, tiles, self._pages, q.stride(0), keys.stride(0),
-            scale * math.log2(math.e), window, group, size, self._kv_cache.page_tokens if self._kv_cache else 0,
+            scale * math.log2(math.e), window, paged, group, size, page_tokens,
             self._row_block, self._key_block, self._size_block,
             num_stages=2 if self._size_block * q.element_size() <= 1024 else 1,
         )  # fmt: skip
