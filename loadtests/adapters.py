@@ -51,7 +51,7 @@ class AdapterFamily(ABC):
     def tensors(self, index: int) -> Tensors: ...
 
     @abstractmethod
-    def configs(self) -> dict[str, Any]:
+    def configs(self, index: int) -> dict[str, Any]:
         """The JSON files beside the weights, by name."""
 
     def name(self, index: int) -> str:
@@ -62,7 +62,7 @@ class AdapterFamily(ABC):
         return sum(tensor.nbytes for tensor in self.tensors(0).values())
 
     def files(self, index: int) -> dict[str, bytes]:
-        configs = {name: json.dumps(config).encode() for name, config in self.configs().items()}
+        configs = {name: json.dumps(config).encode() for name, config in self.configs(index).items()}
         return configs | {"adapter_model.safetensors": save(self.tensors(index), {"format": "pt"})}
 
     def folder(self, index: int) -> Path:
@@ -109,7 +109,7 @@ class Classifiers(AdapterFamily):
 
         return {name: disguise(name, tensor) for name, tensor in self.original_tensors.items()}
 
-    def configs(self) -> dict[str, Any]:
+    def configs(self, index: int) -> dict[str, Any]:
         return {name: read_json(self.original / name) for name in ("adapter_config.json", "config.json")}
 
 
@@ -147,7 +147,7 @@ class Writers(AdapterFamily):
             for matrix, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
         }
 
-    def configs(self) -> dict[str, Any]:
+    def configs(self, index: int) -> dict[str, Any]:
         config = {
             "peft_type": "LORA",
             "task_type": self.task_type,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Sequence
 
 from loadtests import workloads
-from loadtests.adapters import Classifiers
+from loadtests.adapters import AdapterFamily
 from loadtests.materials import Materials
 from loadtests.options import Options
 from loadtests.results import Measurement, Results
@@ -24,7 +24,7 @@ class Bench:
         self.options, self.results = options, results
         self.materials = Materials(options)
 
-    async def ready(self, system: System, case: Case, family: Classifiers | None = None) -> Workload:
+    async def ready(self, system: System, case: Case, family: AdapterFamily | None = None) -> Workload:
         """The case's workload, with each of its adapters used once."""
         workload = await workloads.prepare(system, case, self.materials, family)
         if (first_uses := summarize([await workload.use_every_adapter()])).errors:

@@ -14,12 +14,14 @@ from loadtests.adapters import BERT, T5
 from loadtests.bench import Bench, say
 from loadtests.options import Options
 from loadtests.results import LORAMUX, Results
-from loadtests.scenarios import SCENARIOS
+from loadtests.scenarios import SCENARIOS, mixing
 from loadtests.scenarios.base import Scenario
 from loadtests.systems import llama_cpp, loramux, ray_serve
 from loadtests.systems.base import System
 from loadtests.systems.peft import Peft
 from loadtests.tiny_bert import tiny_classifiers
+
+ADAPTER_TABLE_BYTES = 10_000  # at most, on these bases
 
 
 def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
@@ -28,9 +30,10 @@ def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
     models = {"bert": BERT, "decoder": bench.options.decoder, "t5": T5}
     model = models.get(name) or tiny_classifiers(bench.materials.store).model
     settings: dict[str, Any] = {"model": model} | ({"quantization": quantization} if quantization else {})
-    if (server, base) == ("small-cache", "bert"):
-        room = bench.options.many_adapters // 10
-        settings["adapter_cache_bytes"] = room * bench.materials.classifiers.tensor_bytes
+    if server == "small-cache":
+        materials, tenth = bench.materials, bench.options.many_adapters // 10
+        room, family = (tenth, materials.classifiers) if base == "bert" else (mixing.ROOM, materials.writers)
+        settings["adapter_cache_bytes"] = room * (family.tensor_bytes + ADAPTER_TABLE_BYTES)
     return settings
 
 

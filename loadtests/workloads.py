@@ -5,7 +5,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -147,11 +147,9 @@ class Generation(Workload):
             sample.outcome, sample.error = "wrong", f"{len(stream)} tokens came, not {new_tokens}."
 
 
-async def prepare(
-    system: System, case: Case, materials: Materials, family: Classifiers | None = None
-) -> Workload:
+async def prepare(system: System, case: Case, materials: Materials, family: Any = None) -> Workload:
     if case.task != "classify":
-        writers = materials.writers if case.task == "generate" else materials.translators
+        writers = family or (materials.writers if case.task == "generate" else materials.translators)
         return Generation(case, await system.writer(writers, case.adapters), writers, materials)
     family = family or materials.classifiers
     return Classification(

@@ -20,9 +20,10 @@ from loadtests.cuda.shapes import SHAPES
 
 def list_parts(shapes: list[str]) -> list[str]:
     """The most telling first, in case time runs out. An engine's part needs its shape's `peft` part."""
-    parts = ["machine"] + [f"{shape}/{way}" for shape in shapes for way in ("peft", "auto")]
+    parts = ["machine", "kernels"] + [f"{shape}/{way}" for shape in shapes for way in ("peft", "auto")]
     # On a GPU, `auto` is int8 for these decoders and none for an encoder.
     parts += [f"{shape}/{'none' if SHAPES[shape].generates else 'int8'}" for shape in shapes]
+    parts.append("host")
     if importlib.util.find_spec("bitsandbytes"):
         decoders = [shape for shape in shapes if SHAPES[shape].generates]
         parts += [f"{shape}/{way}" for shape in decoders for way in ("peft-nf4", "nf4")]

@@ -3,7 +3,10 @@
 It imports first, and begins when its arguments arrive on standard input as a line of JSON.
 """
 
+import importlib.util
 import json
+import os
+import subprocess
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,6 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from loadtests import host_step
 from loadtests.cuda import measures, reference, report
 from loadtests.cuda.shapes import SHAPES
 
@@ -19,6 +23,14 @@ from loadtests.cuda.shapes import SHAPES
 def run(name: str, work: Path, device: str, kernels: str) -> Iterator[report.Result]:
     if name == "machine":
         yield from _describe_machine(device)
+        return
+    if name == "kernels":
+        yield _run_tests(device)
+        return
+    if name == "host":
+        for way, seconds in host_step.measure().items():
+            check, met = f"a step of {host_step.SEQUENCES} sequences, {way}", seconds < host_step.AIM_SECONDS
+            yield report.against_aim(check, f"{seconds * 1e3:.2f} ms", "under 0.5 ms", met)
         return
     shape_name, way = name.split("/")
     shape, folder = SHAPES[shape_name], work / shape_name
@@ -32,6 +44,22 @@ def _describe_machine(device: str) -> Iterator[report.Result]:
     yield report.Result("device", torch.cuda.get_device_name() if device == "cuda" else "CPU")
     loaded = filter(None, map(sys.modules.get, ("torch", "triton", "transformers", "peft", "bitsandbytes")))
     yield report.Result("software", ", ".join(f"{module.__name__} {module.__version__}" for module in loaded))
+
+
+def _run_tests(device: str) -> report.Result:
+    """The Triton back end's own tests: each kernel, and every adapter method on tiny models."""
+    if not importlib.util.find_spec("pytest"):
+        return report.Result("tests", "pytest is not installed")
+    files = [f"tests/engine/gpu/test_{name}.py" for name in ("kernels", "engine")]
+    # Most of their time goes to compiling, which many cores share.
+    cores = ["-n", str(min(8, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *cores, *files]
+    environment = os.environ | {"TRITON_TEST_DEVICE": device, "OMP_NUM_THREADS": "1"}
+    finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    if finished.returncode:
+        print(finished.stdout, file=sys.stderr)
+    summary = finished.stdout.strip().rpartition("\n")[2]
+    return report.Result("tests", summary, verdict="FAILED" if finished.returncode else "right")
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ class Token:
     logprob: float | None  # None for a prompt's first token
     special: bool = False
     piece: bytes = b""  # the token's own bytes, which need not be whole characters
-    alternatives: list["Token"] = field(default_factory=list)  # the likeliest tokens here, best first
+    alternatives: tuple["Token", ...] = ()  # the likeliest tokens here, best first
 
 
 @dataclass(slots=True)

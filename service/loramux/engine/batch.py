@@ -104,7 +104,8 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
     queries, lengths, page_counts = [], [], []
     pages = array("i")
     segments: list[tuple[int, list[int]]] = []
-    reads, turns, contexts = [], [], {}
+    turns: list[Turn] = []
+    reads, contexts = [], {}
     for number, chunk in enumerate(chunks):
         sequence, tokens, last = chunk
         work, first, row = sequence.work, sequence.computed, len(ids)
@@ -125,7 +126,7 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
             lengths.append(first + tokens)
             slots.append(sequence.adapter_slot)
         if lines:
-            turns.append(Turn(number, sequence, lines, len(ids) - len(lines)))
+            turns.append((number, sequence, lines, len(ids) - len(lines)))
         if form.page_tokens:
             pages += sequence.pages
             page_counts.append(len(sequence.pages))
@@ -211,4 +212,4 @@ def _skip_padding(batch: Batch, padding: int, prompted: list[bool]) -> None:
 
 
 def _starts(counts: list[int]) -> np.ndarray:
-    return np.array(list(accumulate(counts, initial=0)), dtype=np.int32)
+    return np.fromiter(accumulate(counts, initial=0), np.int32, len(counts) + 1)

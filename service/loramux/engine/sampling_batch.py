@@ -15,13 +15,8 @@ from loramux.tasks.work import Line
 _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy, and dividing by it would overflow.
 
 
-class Turn(NamedTuple):
-    """A sequence that gets a token in this step."""
-
-    chunk: int
-    sequence: Sequence
-    lines: Items[Line]
-    first_row: int  # among the batch's tokens; each line has one
+# A sequence that gets a token in this step: its chunk's number, its lines, and the first one's row in the batch.
+Turn = tuple[int, Sequence, Items[Line], int]
 
 
 class Sparse(NamedTuple):
@@ -54,7 +49,7 @@ class SamplingBatch:
 def build_sampling(turns: list[Turn], vocabulary: int) -> list[SamplingBatch]:
     groups: dict[tuple[int, int], list[Turn]] = {}
     for turn in turns:
-        adapter, writer = turn.sequence.request.adapter, turn.sequence.work.writer
+        adapter, writer = turn[1].request.adapter, turn[1].work.writer
         assert writer
         size = (adapter and adapter.traits.embedding_rows) or vocabulary
         groups.setdefault((size, writer.candidates), []).append(turn)
@@ -62,12 +57,15 @@ def build_sampling(turns: list[Turn], vocabulary: int) -> list[SamplingBatch]:
 
 
 def _build_group(turns: list[Turn], size: int, candidates: int) -> SamplingBatch:
+    chunks, widths = [], []
     rows: list[int] = []
     repetition, biases, forced = (_SparseBuilder(size) for _ in range(3))
     masks: dict[int, np.ndarray] = {}
     draws: dict[int, tuple[float, float, int, float]] = {}
     alternatives = 0
-    for _, sequence, lines, first_row in turns:
+    for chunk, sequence, lines, first_row in turns:
+        chunks.append(chunk)
+        widths.append(len(lines))
         for row, line in enumerate(lines, first_row):
             at, parameters = len(rows), line.parameters
             rows.append(row)
@@ -96,7 +94,6 @@ def _build_group(turns: list[Turn], size: int, candidates: int) -> SamplingBatch
                 width = -(-size // 8)
                 masks[at] = np.pad(line.allowed[:width], (0, max(0, width - len(line.allowed))))
 
-    chunks, widths = [turn.chunk for turn in turns], [len(turn.lines) for turn in turns]
     group = SamplingBatch(chunks, widths, np.array(rows), candidates, alternatives)
     group.repetition, group.biases, group.forced = repetition.build(), biases.build(), forced.build()
     if masks:

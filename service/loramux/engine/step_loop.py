@@ -136,7 +136,7 @@ class StepLoop:
     def _record_tokens(self, launched: _Launched, output: StepOutput, now: float) -> None:
         firsts, gaps = [], []
         for group, choices in zip(launched.batch.sampling, output.choices, strict=True):
-            rows, finite, stop = choices.tolist(), np.isfinite(choices).all(1).tolist(), 0
+            rows, finite, stop = choices.tolist(), np.isfinite(choices).all(), 0
             for number, width in zip(group.chunks, group.widths, strict=True):
                 sequence, start, stop = launched.chunks[number].sequence, stop, stop + width
                 if (
@@ -149,7 +149,7 @@ class StepLoop:
                     firsts.append(now - sequence.request.arrived)
                 sequence.last_token_at = now
                 try:
-                    if not all(finite[start:stop]):
+                    if not (finite or np.isfinite(choices[start:stop]).all()):
                         raise LoramuxError(_NOT_FINITE)
                     self._accept(sequence, rows[start:stop])
                 except Exception as error:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import importlib
 import os
 import tempfile
@@ -19,6 +18,7 @@ from loramux.engine.settings import EngineSettings
 from loramux.errors import LoramuxError
 from loramux.gateway.wire import Peer, Trial
 from loramux.logs import lifecycle
+from loramux.serving.garbage import collect_rarely
 from loramux.serving.host import Engine, EngineHost
 from loramux.serving.peers import ReplicaPeer, ServeFleet
 from loramux.serving.scaling import LOAD_METRIC
@@ -46,6 +46,7 @@ class EngineReplica:
         peer = ReplicaPeer.current()
         self._host = EngineHost(base, replica, loaded, self._vault, peer)
         await peer.expose(self._host)
+        collect_rarely()
         facts = {
             name: getattr(loaded.info, name) for name in ("model", "quantization", "device", "weight_bytes")
         }
@@ -119,8 +120,7 @@ class GatewayReplica:
         if share_ports and "KUBERNETES_SERVICE_HOST" in os.environ:
             # KubeRay turns its Service to a new cluster once every replica has started, ready pods or not.
             await asyncio.sleep(_KUBELET_SECONDS)
-        gc.freeze()
-        gc.set_threshold(20_000)  # Requests make many short-lived objects and few cycles.
+        collect_rarely()
 
     async def drain(self) -> None:
         """Stop listening, and give the requests under way time to finish."""

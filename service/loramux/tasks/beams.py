@@ -97,5 +97,5 @@ class BeamSearch:
         written = []
         for id, logprob in zip(beam.ids, beam.logprobs, strict=True):
             if not writer.done:  # A stop string may end it early.
-                written.append(Written(index, writer.add(Choice(id, logprob, []), None), writer.result))
+                written.append((index, writer.add(Choice(id, logprob), None), writer.result))
         return written

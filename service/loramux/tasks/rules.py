@@ -14,6 +14,12 @@ class Rules:
     first: int | None = None  # forced as the first token
     last: int | None = None  # forced at the limit
 
+    @property
+    def constrain(self) -> bool:
+        """Whether any token is ever banned or forced."""
+        forces = self.first is not None or self.last is not None
+        return bool(forces or self.min_new_tokens or self.no_repeat_ngram_size or self.suppressed)
+
     def forced(self, written: int) -> int | None:
         if self.last is not None and written == self.limit - 1:
             return self.last

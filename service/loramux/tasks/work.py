@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -32,23 +32,26 @@ class Model:
     generation_settings: Mapping[str, Mapping[str, Any]] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Choice:
     """A token that the sampler chose. Log-probabilities are the model's, before temperature and penalties."""
 
     id: int
     logprob: float
-    alternatives: list[tuple[int, float]]
+    alternatives: Sequence[tuple[int, float]] = ()
 
     @classmethod
     def from_row(cls, row: Sequence[float], keep: int | None = None) -> "Choice":
         """The row is the id, its log-probability, the alternatives' log-probabilities, then their ids."""
+        if keep == 0:
+            return cls(int(row[0]), row[1])
         count = len(row) // 2 - 1
         alternatives = list(zip(map(int, row[2 + count :]), row[2 : 2 + count], strict=True))
         return cls(int(row[0]), row[1], alternatives[:keep])
 
 
-class Line(NamedTuple):
+@dataclass(slots=True)
+class Line:
     """A text that wants its next token."""
 
     parameters: GenerationParameters
@@ -61,10 +64,8 @@ class Line(NamedTuple):
     parent: int = 0  # which of its writer's last lines it continues
 
 
-class Written(NamedTuple):
-    sequence: int  # among its writer's
-    token: Token
-    finished: Generation | None
+# A sequence's number among its writer's, its new token, and its whole answer if that was the last.
+Written = tuple[int, Token, Generation | None]
 
 
 class Writer(Protocol):
@@ -87,7 +88,10 @@ class Writer(Protocol):
         """Tokens in its answers."""
 
     def lines(self, ahead: int) -> list[Line]:
-        """`ahead` is how many tokens were sampled and not yet accepted. The lines' `ids` lack them."""
+        """`ahead` is how many tokens were sampled and not yet accepted. The lines' `ids` lack them.
+
+        The lines hold good only until the next call.
+        """
 
     def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
         """A row for each line, from `engine.sampler`. `read` is what its pass read from the prompt."""

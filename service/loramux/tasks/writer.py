@@ -67,6 +67,7 @@ class SequenceWriter:
             or parameters.presence_penalty
             or parameters.frequency_penalty
         )
+        self._line, self._constrained = Line(parameters, lead, self.ids), bool(grammar) or rules.constrain
         self._stream = TextStream(vocabulary, lead, parameters.stop)
         self._tokens: list[Token] = []
 
@@ -79,19 +80,26 @@ class SequenceWriter:
         return len(self.ids)
 
     def lines(self, ahead: int) -> list[Line]:
-        written = len(self.ids) + ahead
-        banned, forced = self._rules.banned(self._lead, self.ids, written), self._rules.forced(written)
-        allowed = self._grammar.allowed() if self._grammar else None
-        return [Line(self.parameters, self._lead, self.ids, banned, forced, allowed, self._draws[ahead])]
+        line = self._line
+        line.draw = self._draws[ahead]
+        if self._constrained:
+            written = len(self.ids) + ahead
+            line.banned, line.forced = (
+                self._rules.banned(self._lead, self.ids, written),
+                self._rules.forced(written),
+            )
+            line.allowed = self._grammar.allowed() if self._grammar else None
+        return [line]
 
     def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
         token = self.add(Choice.from_row(rows[0], self.parameters.top_logprobs), read)
-        return [Written(0, token, self.result)]
+        return [(0, token, self.result)]
 
     def add(self, choice: Choice, read: np.ndarray | None) -> Token:
         vocabulary, parameters = self._vocabulary, self.parameters
         self.ids.append(choice.id)
-        self._draws = [self._draws[1], self._random.random()]
+        if self._seed is not None:
+            self._draws = [self._draws[1], self._random.random()]
         last = len(self.ids) >= self._rules.limit
         token = describe(choice, vocabulary)
         reason: FinishReason | None = None
@@ -133,10 +141,12 @@ class SequenceWriter:
 
 
 def describe(choice: Choice, vocabulary: Vocabulary) -> Token:
-    def token(id: int, logprob: float) -> Token:
-        piece = vocabulary.piece(id)
-        return Token(id, piece.decode(errors="replace"), logprob, id in vocabulary.special_ids, piece)
-
-    chosen = token(choice.id, choice.logprob)
-    chosen.alternatives = [token(*alternative) for alternative in choice.alternatives]
+    chosen = _token(choice.id, choice.logprob, vocabulary)
+    if choice.alternatives:
+        chosen.alternatives = tuple(_token(id, logprob, vocabulary) for id, logprob in choice.alternatives)
     return chosen
+
+
+def _token(id: int, logprob: float, vocabulary: Vocabulary) -> Token:
+    piece = vocabulary.piece(id)
+    return Token(id, piece.decode("utf-8", "replace"), logprob, id in vocabulary.special_ids, piece)

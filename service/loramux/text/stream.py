@@ -15,23 +15,29 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = (), stops: Sequence[str] = ()) -> None:
         self._vocabulary, self._stops = vocabulary, stops
         self._at_start = vocabulary.special_ids.issuperset(prompt)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""  # the first bytes of a character
         for id in prompt[-3:]:  # A prompt of token ids may end inside a character.
-            self._decoder.decode(vocabulary.piece(id))
+            self._decode(vocabulary.piece(id))
         self._held = ""
         self.stopped = False
 
     def add(self, token_id: int, last: bool = False) -> str:
         if token_id in self._vocabulary.special_ids:
             return self._release("", last)
-        text = self._decoder.decode(self._vocabulary.piece(token_id))
+        text = self._decode(self._vocabulary.piece(token_id))
         if self._at_start and text.startswith(" "):  # Some tokenizers put a space before the first word.
             text = self._vocabulary.decode([token_id])
         self._at_start = False
-        return self._release(text, last)
+        return self._release(text, last) if self._stops else text
 
     def flush(self) -> str:
         return self._release("", last=True)
+
+    def _decode(self, piece: bytes) -> str:
+        data = self._unfinished + piece
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._unfinished = data[used:]
+        return text
 
     def _release(self, new: str, last: bool) -> str:
         text = self._held + new

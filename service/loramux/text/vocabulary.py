@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
@@ -34,6 +34,9 @@ class Vocabulary:
     end_ids: frozenset[int]  # what ends a generation
     chat_template: ChatTemplate | None = None
     chat_template_source: str | None = None
+    _pieces: dict[int, bytes] = field(
+        default_factory=dict, init=False, repr=False
+    )  # those that were asked for
 
     def encode(self, text: str) -> Encoding:
         """Without special tokens. Offsets count the text's code points."""
@@ -65,6 +68,11 @@ class Vocabulary:
 
     def piece(self, token_id: int) -> bytes:
         """The token's own bytes, which may be part of a character."""
+        if (piece := self._pieces.get(token_id)) is None:
+            piece = self._pieces[token_id] = self._find_piece(token_id)
+        return piece
+
+    def _find_piece(self, token_id: int) -> bytes:
         name = self.tokenizer.id_to_token(token_id) or ""
         if token_id in self.special_ids:
             return name.encode()

@@ -29,7 +29,7 @@ def answers(engine, task, digests):
     bare = None if task == "text-generation" else digests[2]  # This encoder has no classifier of its own.
     results = []
     first = [("a", digests[0]), ("the man", digests[1]), ("hello", bare), ("a", digests[3])]
-    second = [("one two", digests[4]), ("a", digests[5]), ("the man", digests[6])]
+    second = [("one two", digests[4]), ("a", digests[5]), ("the man", digests[6]), ("a", digests[0])]
     for batch in (first, second):
         with engine.paused():
             calls = [engine.start(task, text, digest=digest, **options) for text, digest in batch]
