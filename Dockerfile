@@ -36,7 +36,7 @@ RUN pip install --no-deps . \
 
 FROM ${BASE}
 ARG DEVICE=cpu
-# On CUDA, torch runs some operations with Triton, which compiles its launchers on first use.
+# On CUDA, Triton compiles its launchers with gcc when a base starts.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libgomp1 tini $([ "$DEVICE" = cpu ] || echo gcc libc6-dev) \
     && rm -rf /var/lib/apt/lists/*
@@ -58,6 +58,8 @@ ENV PATH=/opt/loramux/bin:$PATH \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=off \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Some Kubernetes hosts mount the driver here, where the loader does not look by itself.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 # A Ray node started from this image refuses to run without a token. This names the mode, and is no secret.
 # trivy:ignore:DS-0031
 ENV RAY_AUTH_MODE=token

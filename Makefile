@@ -24,7 +24,7 @@ lint: install-dev
 benchmark: install-dev
 	$(BIN)/python -m loadtests $(ARGS)
 
-# Installs nothing: it is for a CUDA machine that already has torch, transformers and peft.
+# Installs nothing: it is for a CUDA machine that already has torch, triton, transformers and peft.
 test-cuda:
 	PYTHONPATH=service $(PYTHON) -m loadtests.cuda $(ARGS)
 

@@ -1,6 +1,5 @@
 """The Serve application: gateways in front of one engine deployment for each base."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from ray import serve
 from loramux.config import Config, load_config
 from loramux.serving import DEFAULT_ENGINE
 from loramux.serving.replicas import EngineReplica, GatewayReplica
-from loramux.serving.scaling import gpu_shares, replica_options
+from loramux.serving.scaling import gpu_shares, replica_options, replica_settings
 
 _REPLICA_VARIABLES = {
     # One event loop in each replica, where Serve would have three taking the GIL from each other.
@@ -48,13 +47,7 @@ def build_application(
 
     engines = {}
     for name, base in config.bases.items():
-        settings = config.engine_settings(name)
-        if shares[name] and base.gpu_memory_fraction is None:
-            settings = dataclasses.replace(
-                settings, gpu_memory_fraction=settings.gpu_memory_fraction * shares[name]
-            )
-        if base.cpus >= 1 and base.threads is None:
-            settings = dataclasses.replace(settings, threads=int(base.cpus))
+        settings = replica_settings(config, name, shares[name])
         reserved = {"num_cpus": base.cpus, "num_gpus": shares[name], "resources": base.resources}
         engines[name] = serve.deployment(
             EngineReplica,

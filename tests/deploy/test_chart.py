@@ -65,6 +65,15 @@ def test_a_base_beats_the_defaults_and_only_engines_get_gpus():
     assert render.container("engine")["image"].endswith("-cuda")
 
 
+def test_a_single_pod_with_a_gpu_must_use_it():
+    assert {base.device for base in Config.model_validate(Render(SINGLE, *GPU).settings).bases.values()} == {
+        "cuda"
+    }
+    own = "settings.bases.a.model=a,settings.bases.a.device=cpu,settings.bases.b.model=b"
+    bases = Config.model_validate(Render(SINGLE, *GPU, "--set", own).settings).bases
+    assert (bases["a"].device, bases["b"].device) == ("cpu", "cuda")
+
+
 def test_the_schema_knows_every_setting_that_the_chart_does_not_set():
     schema = json.loads((CHART / "values.schema.json").read_text())
     settings, base = (

@@ -64,10 +64,12 @@ def test_it_runs_as_a_plain_user_who_cannot_change_the_program(inside):
 
 
 def test_it_has_the_kernels_and_the_cluster_modes_libraries(inside):
-    script = "import boto3, psycopg, loramux.app, loramux.engine.kernels as k; print(*k.available())"
-    from loramux.engine import kernels
+    script = (
+        "import boto3, psycopg, loramux.app, loramux.engine.kernels.cpu.library as k; print(*k.available())"
+    )
+    from loramux.engine.kernels.cpu import library
 
-    assert run("buildah", *inside(["python", "-c", script])).split() == list(kernels.available())
+    assert run("buildah", *inside(["python", "-c", script])).split() == list(library.available())
 
 
 def test_it_will_not_serve_without_a_key(inside, config):

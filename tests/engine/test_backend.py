@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from loramux.engine import backend, resources, sizing
+from loramux.engine import engine as engine_module
+from loramux.engine.lora.spill import Spill
 from loramux.engine.model_runner import ModelRunner
 from loramux.engine.models import readout
 from loramux.engine.models.heads import Shell
 from loramux.engine.settings import EngineSettings
+from loramux.engine.transfer import SideStream
 from loramux.errors import StartupError
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalEngine, wait_until
 from tests.support.models import make_adapter
 from tests.support.parity import TEXTS, Case, check_together
 
@@ -129,6 +132,25 @@ def test_on_a_card_the_kv_cache_gets_what_the_largest_step_leaves(bases, monkeyp
     token_bytes = {"llama": 512, "gemma2": 2 * 512, "t5": 2 * 1024}[family]  # A padded family's count twice.
     tokens = (40 - 16 - 3 - 1) * mib // token_bytes
     assert (limits.kv_pages * 16, limits.sequences) == (tokens, tokens // 512)
+
+
+def test_adapters_wait_in_host_memory_and_then_on_disk_when_the_device_is_apart(bases, tmp_path, monkeypatch):
+    def apart(stream, device):
+        stream.copies, stream._stream = True, None
+        stream.upload = torch.clone
+
+    monkeypatch.setattr(SideStream, "__init__", apart)
+    monkeypatch.setattr(engine_module, "Spill", lambda _, disk, pinned: Spill(2 * 8192, disk, pinned))
+    with LocalEngine(bases("llama"), adapter_cache_bytes=8192) as engine:
+        task = "text-generation"
+        cases = [Case(engine, task, make_adapter(engine.model, tmp_path / str(n), task, n)) for n in range(4)]
+        for case in cases * 2:
+            case.start(TEXTS[1])()
+        spill = engine.engine._spill
+        wait_until(lambda: len(spill._memory) == 2)
+        assert (len(engine.fetched), engine.engine.take_stats().adapters_resident) == (4, 1)
+        engine.engine.forget("a", None)
+        wait_until(lambda: not (spill._memory or spill._records))
 
 
 def test_a_prompt_is_scored_in_slices(engines, monkeypatch):

@@ -119,6 +119,84 @@ def test_a_stream_survives_its_adapter_being_deleted_and_crowded(bases, adapters
         wait_until(lambda: engine.engine.take_stats().adapter_bytes == 0)
 
 
+@pytest.mark.parametrize("spill_bytes", [0, 1 << 20])
+def test_long_generations_on_thirty_adapters_give_way_to_another_tenant_and_then_go_on(
+    bases, adapters, spill_bytes
+):
+    with LocalEngine(
+        bases("llama"), adapter_cache_bytes=2 * ROOM_FOR_TWO, adapter_spill_bytes=spill_bytes
+    ) as engine:
+        digests = [engine.upload(adapters[n % 4]) for n in range(30)]
+        quiet = Case(engine, "text-generation", adapters[4], tenant="b")
+        engine.make_resident(digests[:4])
+        with engine.paused():
+            calls = [
+                engine.start("text-generation", "hello", digest=digest, **LONG) for digest in digests[:4]
+            ]
+        for call in calls:
+            call.next_event()
+        calls += [engine.start("text-generation", "hello", digest=digest, **LONG) for digest in digests[4:]]
+        finish = quiet.start(TEXTS[0])
+        wait_until(
+            lambda: not any(request.job.tenant == "b" for request in list(engine.engine._requests.values()))
+        )
+        assert engine.engine.take_stats().adapter_bytes <= 2 * ROOM_FOR_TWO
+        seen = [call.events.qsize() for call in calls[:4]]
+        assert max(seen) < 3000  # None of them had to end first.
+        for call, count in zip(calls, seen, strict=False):  # One was preempted, and its adapter evicted.
+            while len(call.deltas) < count + 5:
+                call.next_event()
+        for call in calls:
+            engine.engine.cancel(call.job.id)
+        finish()
+        for call in calls[:4]:
+            options = {"digest": call.job.digest, "max_new_tokens": len(call.deltas), "ignore_eos": True}
+            undisturbed = engine.ask("text-generation", "hello", tenant="c", **options)[0].tokens
+            assert [(d.token.id, d.token.logprob) for d in call.deltas] == [
+                (t.id, t.logprob) for t in undisturbed
+            ]
+
+
+def test_one_tenants_stuck_loads_leave_a_loader_for_another(bases, adapters):
+    gate = threading.Event()
+
+    class SlowStore(LocalEngine):
+        @contextlib.contextmanager
+        def fetch(self, tenant, digest):
+            gate.wait(60 if tenant == "stuck" else 0)
+            yield self.stored(digest)
+
+    with SlowStore(bases("llama")) as engine:
+        digests = [engine.upload(adapters[0]) for _ in range(9)]
+        stuck = [
+            engine.start("text-generation", "hi", digest=d, tenant="stuck", max_new_tokens=1) for d in digests
+        ]
+        Case(engine, "text-generation", adapters[1]).start(TEXTS[1])()
+        assert not any(call.events.qsize() for call in stuck)
+        gate.set()
+        assert all(call.result() for call in stuck)
+
+
+def test_an_evicted_adapter_that_cannot_be_loaded_again_fails_only_its_own_requests(bases, adapters):
+    with LocalEngine(bases("llama"), adapter_cache_bytes=ROOM_FOR_TWO // 2, adapter_spill_bytes=0) as engine:
+        lost, kept = (Case(engine, "text-generation", adapter) for adapter in adapters[:2])
+        with engine.paused():  # Both are read to be planned, and only one stays.
+            check = kept.start(TEXTS[1])
+            call = engine.start("text-generation", "hi", digest=lost.digest, num_return_sequences=2)
+            wait_until(
+                lambda: (
+                    len(engine.fetched) == 2 and all(r.sequences for r in engine.engine._requests.values())
+                )
+            )
+            engine.engine._post(engine.engine._cache.pool.reserve, ("a", "filler"), ROOM_FOR_TWO // 2)
+            engine.engine._post(wait_until, lambda: not engine.engine._spill._memory)
+            shutil.rmtree(engine.stored(lost.digest))
+        with pytest.raises(errors.InvalidAdapter):
+            call.done()
+        check()
+        assert engine.engine._cache.pool.free == ROOM_FOR_TWO // 2
+
+
 def test_a_cancelled_job_makes_room_before_the_step_ends(engines):
     engine = engines("llama", max_queued_tokens=100)  # room for one generation
     with engine.paused():

@@ -11,7 +11,7 @@ from loramux.engine.models.checkpoint import Checkpoint
 from loramux.engine.settings import EngineSettings
 from loramux.errors import StartupError
 from loramux.serving import pinning
-from loramux.serving.scaling import gpu_shares
+from loramux.serving.scaling import gpu_shares, replica_settings
 from tests.support.server import ROOT
 
 
@@ -100,6 +100,16 @@ def test_gpus_are_shared_evenly(bases, gpus, expected):
         {"bases": {f"base{index}": {"model": "x", **base} for index, base in enumerate(bases)}}
     )
     assert list(gpu_shares(config, gpus).values()) == expected
+
+
+def test_a_base_that_is_given_a_gpu_may_not_fall_back_to_the_cpu():
+    config = load_config({"bases": {"a": {"model": "x"}, "b": {"model": "x", "gpu_memory_fraction": 0.3}}})
+    found = [replica_settings(config, *given) for given in (("a", 0.5), ("b", 0.5), ("a", 0))]
+    assert [(s.device, s.gpu_memory_fraction) for s in found] == [
+        ("cuda", 0.45),
+        ("cuda", 0.3),
+        ("auto", 0.9),
+    ]
 
 
 def test_a_restart_keeps_a_base_on_its_first_commit(tmp_path, monkeypatch):

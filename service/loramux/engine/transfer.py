@@ -45,6 +45,9 @@ class StagedInputs(Inputs):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._buffer = torch.zeros(STAGING_BYTES, dtype=torch.uint8, device=device)
+        self._view = functools.lru_cache(1024)(
+            functools.partial(_view, self._buffer)
+        )  # Steps repeat their sizes.
         self.begin()
 
     def begin(self) -> None:
@@ -57,7 +60,7 @@ class StagedInputs(Inputs):
             return torch.from_numpy(array).to(self.device)
         self._arrays.append((start - self._sent, array))
         self._end = -(-stop // _ALIGNMENT) * _ALIGNMENT
-        return self._buffer[start:stop].view(_torch_type(array.dtype)).view(array.shape)
+        return self._view(start, stop, array.dtype, array.shape)
 
     def send(self) -> None:
         # torch does not reuse pinned memory until the copy from it has run.
@@ -121,6 +124,5 @@ class SideStream:
             return tensor.to(self._device)
 
 
-@functools.cache
-def _torch_type(dtype: np.dtype) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype
+def _view(buffer: Tensor, start: int, stop: int, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
+    return buffer[start:stop].view(torch.from_numpy(np.empty(0, dtype)).dtype).view(shape)

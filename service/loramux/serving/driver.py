@@ -82,7 +82,9 @@ def _unschedulable(config: Config) -> str | None:
         count = base.replicas if isinstance(base.replicas, int) else base.replicas.min
         gpus = 0 if base.device == "cpu" else base.gpus or 0
         if base.device == "cuda" and not available.get("GPU"):
-            return f"{base.model} is set to run on CUDA, and Ray finds no GPU."
+            return (
+                f"{base.model} is set to run on CUDA, and Ray finds no GPU. Check that nvidia-smi works here."
+            )
         for name, amount in {"CPU": base.cpus, "GPU": gpus, **base.resources}.items():
             wanted[name] = wanted.get(name, 0) + amount * count
     for name, amount in wanted.items():

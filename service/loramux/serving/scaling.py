@@ -1,11 +1,13 @@
 """How many replicas a base gets, and how much of a GPU each."""
 
+import dataclasses
 import math
 from typing import Any
 
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
 from loramux.config import Autoscaling, BaseConfig, Config
+from loramux.engine.settings import EngineSettings
 
 LOAD_METRIC = "requests"
 
@@ -48,6 +50,17 @@ def gpu_shares(config: Config, cluster_gpus: float) -> dict[str, float]:
     sharers = max(replicas, 1)
     even = 1 / math.ceil(sharers / math.floor(free)) if free >= 1 else max(free, 0) / sharers
     return {name: named.get(name, math.floor(even * 1000) / 1000) for name in config.bases}
+
+
+def replica_settings(config: Config, name: str, gpu_share: float) -> EngineSettings:
+    """A replica that reserves part of a GPU must use it, or fail with the reason."""
+    base, settings = config.bases[name], config.engine_settings(name)
+    if gpu_share:
+        fraction = base.gpu_memory_fraction or settings.gpu_memory_fraction * gpu_share
+        settings = dataclasses.replace(settings, device="cuda", gpu_memory_fraction=fraction)
+    if base.cpus >= 1 and base.threads is None:
+        settings = dataclasses.replace(settings, threads=int(base.cpus))
+    return settings
 
 
 def _least(base: BaseConfig) -> int:

@@ -30,15 +30,24 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- if .Values.tls.secretName }}
   {{- $_ := set $settings "tls" (dict "certificate" "/etc/loramux-tls/tls.crt" "key" "/etc/loramux-tls/tls.key") }}
 {{- end }}
-{{- if eq .Values.mode "cluster" }}
-  {{- if not (hasPrefix "s3://" (dig "store" "blobs" "" $settings)) }}
-    {{- fail "The cluster mode needs a bucket that every pod shares: set settings.store.blobs=s3://BUCKET/PREFIX." }}
-  {{- end }}
+{{- $oneGpuPod := and (eq .Values.mode "single") (dig "limits" "nvidia.com/gpu" 0 .Values.single.resources) }}
+{{- if or $oneGpuPod (eq .Values.mode "cluster") }}
   {{- if not $settings.bases }}
     {{- $bert := dict "model" "google-bert/bert-base-uncased" }}
     {{- $smollm := dict "model" "HuggingFaceTB/SmolLM2-135M-Instruct" }}
     {{- $_ := set $settings "bases" (dict "bert" $bert "smollm" $smollm) }}
     {{- $_ := set $settings "examples" (dig "examples" true $settings) }}
+  {{- end }}
+{{- end }}
+{{- if $oneGpuPod }}
+  {{- /* If the card does not reach the container, the pod then fails instead of serving from the CPU. */}}
+  {{- range $base := $settings.bases }}
+    {{- $_ := set $base "device" (get $base "device" | default "cuda") }}
+  {{- end }}
+{{- end }}
+{{- if eq .Values.mode "cluster" }}
+  {{- if not (hasPrefix "s3://" (dig "store" "blobs" "" $settings)) }}
+    {{- fail "The cluster mode needs a bucket that every pod shares: set settings.store.blobs=s3://BUCKET/PREFIX." }}
   {{- end }}
   {{- range $base := $settings.bases }}
     {{- range $key, $value := $.Values.cluster.baseDefaults }}

@@ -67,6 +67,7 @@ class FlatAdapter:
     spec: AdapterSpec
     buffer: Tensor  # [nbytes] of uint8
     address: int = field(init=False)
+    _edits: dict[int, Edit] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.address = self.buffer.data_ptr()
@@ -76,13 +77,32 @@ class FlatAdapter:
         size = math.prod(place.shape) * place.dtype.itemsize
         return self.buffer[start : start + size].view(place.dtype).view(place.shape)
 
-    def term(self, layer: int, column: Column, *shape: int) -> Tensor | None:
-        offset = int(self.spec.table[layer, column])
-        dtype = torch.float32 if column.name.lower() in _FLOAT32_TERMS else self.spec.dtype
-        return self.read(Place(offset, shape, dtype)) if offset else None
+    def edit(self, layer: int, inputs: int, outputs: int) -> Edit:
+        """A row of the table, as views of the buffer. A norm has no inputs, and a weight of one dimension."""
+        if layer not in self._edits:
+            entry = self.spec.table[layer].tolist()
+            rank, outputs = entry[Column.RANK], entry[Column.OUTPUTS] or outputs
+            shapes: dict[str, tuple[int, ...]] = {
+                "down": (rank, inputs),
+                "up": (rank, outputs),
+                "in_scale": (inputs,),
+                "out_scale": (outputs,),
+            }
+            shapes |= {"shift": (outputs,), "weight": (outputs, inputs) if inputs else (outputs,)}
+            self._edits[layer] = self._as_edit(
+                {
+                    role: Place(offset, shape, _stored_type(role, self.spec.dtype))
+                    for role, shape in shapes.items()
+                    if (offset := entry[Column[role.upper()]])
+                }
+            )
+        return self._edits[layer]
 
     def override(self, layer: str) -> Edit:
-        tensors = {role: self.read(place) for role, place in self.spec.overrides[layer].items()}
+        return self._as_edit(self.spec.overrides[layer])
+
+    def _as_edit(self, places: dict[str, Place]) -> Edit:
+        tensors = {role: self.read(place) for role, place in places.items()}
         terms = {role: tensors.pop(role) for role in ("down", "up", *_FLOAT32_TERMS) if role in tensors}
         return Edit(**terms, parameters=tensors)
 
@@ -123,9 +143,7 @@ def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pin
     def place(role: str, tensor: Tensor) -> Place:
         nonlocal end
         if tensor not in places:
-            places[tensor] = Place(
-                end, tuple(tensor.shape), torch.float32 if role in _FLOAT32_TERMS else dtype
-            )
+            places[tensor] = Place(end, tuple(tensor.shape), _stored_type(role, dtype))
             end += _units(tensor.numel() * places[tensor].dtype.itemsize)
         return places[tensor]
 
@@ -156,6 +174,10 @@ def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pin
                 "computes. Check `lora_alpha`, or serve the base with another `dtype`."
             )
     return flat
+
+
+def _stored_type(role: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if role in _FLOAT32_TERMS else dtype
 
 
 def _units(nbytes: int) -> int:

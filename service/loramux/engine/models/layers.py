@@ -84,7 +84,7 @@ class Linear(nn.Module):
         matrix, terms = self.matrix or self.convert(x), self._context.changing(self.row)
         if terms is None:
             return matrix(x)
-        y = matrix(terms.scale_inputs(self.row, x))
+        y = matrix(terms.scale_inputs(self.row, x, self.out_features))
         if more := terms.outputs(self.row, self.out_features) - self.out_features:
             y = F.pad(y, (0, more))
         y = y.contiguous()

@@ -34,11 +34,11 @@ class AdapterTerms:
             return usual
         return max((a and int(a.spec.table[layer, Column.OUTPUTS])) or usual for _, _, a in self.runs)
 
-    def scale_inputs(self, layer: int, x: Tensor) -> Tensor:
+    def scale_inputs(self, layer: int, x: Tensor, outputs: int) -> Tensor:
         if self._scaled_inputs >> layer & 1:
             x = x.clone(memory_format=torch.contiguous_format)
             for adapter, (rows,) in self._each(layer, x):
-                if (scale := adapter.term(layer, Column.IN_SCALE, x.shape[-1])) is not None:
+                if (scale := adapter.edit(layer, x.shape[-1], outputs).in_scale) is not None:
                     rows.mul_(scale)
         return x
 
@@ -47,32 +47,26 @@ class AdapterTerms:
 
         Both are contiguous.
         """
-        inputs = x.shape[-1]
         for adapter, (given, rows) in self._each(layer, x, y):
-            rank, own_outputs = (int(adapter.spec.table[layer, at]) for at in (Column.RANK, Column.OUTPUTS))
-            outputs = own_outputs or y.shape[-1]
-            rows = rows[:, :outputs]
-            if (weight := adapter.term(layer, Column.WEIGHT, outputs, inputs)) is not None:
-                rows.copy_(F.linear(given, weight))
-            down, up = (
-                adapter.term(layer, Column.DOWN, rank, inputs),
-                adapter.term(layer, Column.UP, rank, outputs),
-            )
-            if down is not None and up is not None:
-                rows.addmm_(F.linear(given, down), up)
-            if (scale := adapter.term(layer, Column.OUT_SCALE, outputs)) is not None:
-                rows.mul_(scale)
-            if (shift := adapter.term(layer, Column.SHIFT, outputs)) is not None:
-                rows.add_(shift)
+            edit = adapter.edit(layer, x.shape[-1], y.shape[-1])
+            if (weight := edit.parameters.get("weight")) is not None:
+                rows = rows[:, : len(weight)].copy_(F.linear(given, weight))
+            if edit.down is not None and edit.up is not None:
+                rows.addmm_(F.linear(given, edit.down), edit.up)
+            if edit.out_scale is not None:
+                rows.mul_(edit.out_scale)
+            if edit.shift is not None:
+                rows.add_(edit.shift)
 
     def normalize(self, norm: NormWeights, x: Tensor) -> Tensor:
         """x is contiguous."""
         y = normalize(norm, x, norm.weight, norm.bias)
         for adapter, (given, rows) in self._each(norm.row, x, y):
-            if (weight := adapter.term(norm.row, Column.WEIGHT, x.shape[-1])) is not None:
+            edit = adapter.edit(norm.row, 0, x.shape[-1])
+            if (weight := edit.parameters.get("weight")) is not None:
                 rows.copy_(normalize(norm, given, weight, None))
-            if (shift := adapter.term(norm.row, Column.SHIFT, x.shape[-1])) is not None:
-                rows.add_(shift)
+            if edit.shift is not None:
+                rows.add_(edit.shift)
         return y
 
     def rows_per_unit(self, x: Tensor) -> int:
