@@ -1,7 +1,7 @@
 """What the tasks that write text share on REST: their options, and text-generation-inference's events."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
@@ -137,7 +137,7 @@ def show_token(token: Token) -> dict[str, Any]:
     return {"id": token.id, "text": token.text, "logprob": finite_logprob(token), "special": token.special}
 
 
-def show_tokens(tokens: list[Token]) -> list[dict[str, Any]]:
+def show_tokens(tokens: Iterable[Token]) -> list[dict[str, Any]]:
     return [show_token(token) for token in tokens]
 
 
