@@ -147,4 +147,7 @@ def test_an_adapter_may_adapt_the_head_of_its_base(tmp_path):
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     (tmp_path / "adapter/adapter_config.json").write_text(json.dumps(settings | {"auto_mapping": None}))
     with LocalEngine(base) as engine:
-        Case(engine, "text-classification", tmp_path / "adapter").check()
+        folders = [tmp_path / "adapter", None, make_adapter(base, tmp_path / "wider", labels=9)]
+        cases = [Case(engine, "text-classification", folder) for folder in folders]
+        engine.make_resident(case.digest for case in cases if case.digest)
+        check_together(engine, cases, TEXTS[:2])

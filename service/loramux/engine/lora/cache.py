@@ -130,8 +130,10 @@ class AdapterCache:
     def _describe(self, owner: Owner) -> None:
         """An adapter's spec comes from loading it. The weights are kept, since its request will soon want them."""
         result: AdapterSpec | Exception
+        started = time.monotonic()
         try:
             adapter = self._read(owner, None)
+            self._observe_seconds(time.monotonic() - started)
             result = adapter.spec
             if not self._stream.copies:
                 self._post(self._keep, owner, adapter)
@@ -146,15 +148,16 @@ class AdapterCache:
             callback(result)
 
     def _upload(self, owner: Owner, spec: AdapterSpec) -> None:
+        started = time.monotonic()
         try:
             adapter = FlatAdapter(spec, self._stream.upload(self._read(owner, spec).buffer))
+            self._observe_seconds(time.monotonic() - started)
             self._post(self._arrive, owner, adapter)
         except Exception as error:
             self._post(self._arrive, owner, error)
 
     def _read(self, owner: Owner, spec: AdapterSpec | None) -> FlatAdapter:
         """Into host memory."""
-        started = time.monotonic()
         adapter = self._spill.get(owner, spec) if spec else None
         if adapter is None:
             with self._stream.current():  # DoRA reads the base's weights from the device.
@@ -163,5 +166,4 @@ class AdapterCache:
         if self._stream.copies:
             self._spill.add(owner, adapter)
             self._loaders.submit("", self._spill.trim)
-        self._observe_seconds(time.monotonic() - started)
         return adapter

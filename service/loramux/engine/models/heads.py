@@ -79,9 +79,15 @@ class Head:
 
     def outputs(self, adapter: FlatAdapter | None) -> int:
         """How many labels or tokens it has, with this adapter."""
-        last = self.layers[self.projection]
-        assert isinstance(last, Linear)
-        return (adapter and int(adapter.spec.table[last.row, Column.OUTPUTS])) or last.out_features
+        return self.own_outputs(adapter) or self._last.out_features
+
+    def own_outputs(self, adapter: FlatAdapter | None) -> int:
+        """0 unless the adapter replaces its last layer."""
+        return int(adapter.spec.table[self._last.row, Column.OUTPUTS]) if adapter else 0
+
+    @property
+    def _last(self) -> Any:
+        return self.layers[self.projection]
 
 
 class _Outputs(tuple[Any, ...]):

@@ -38,7 +38,7 @@ class PackedBackbone(Backbone):
         kv_cache = None
         if self.shape is Shape.DECODER:
             kv_cache = KvCache(
-                kv_shape_of(self.model.config), len(texts), 16, self.backend.device, self.backend.dtype
+                kv_shape_of(self.model.config), 4 * len(texts), 16, self.backend.device, self.backend.dtype
             )
         self._kv_cache = kv_cache
         error = self.batch_error()

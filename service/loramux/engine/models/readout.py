@@ -103,14 +103,16 @@ class Readout:
             if read.averaged:  # Means go after the last token.
                 rows = [len(batch.token_ids) + len(self._averaged)]
                 self._averaged.append(read)
-            outputs = heads[read.head].outputs(adapter) if read.head else None
-            vocabulary = outputs if outputs and read.head in VOCABULARY_HEADS else 0
-            whole = _Slice(number, rows, read.next_ids, adapter, None if vocabulary else outputs)
-            alike[read.head, vocabulary, read.reduce].append(whole)
+            head = heads[read.head] if read.head else None
+            outputs = head.outputs(adapter) if head else 0
+            # Adapters' own classifiers share a group whatever their widths. Other rows need one of their own width.
+            own_classifier = head and read.head not in VOCABULARY_HEADS and head.own_outputs(adapter)
+            whole = _Slice(number, rows, read.next_ids, adapter, outputs if own_classifier else None)
+            alike[read.head, 0 if own_classifier else outputs, read.reduce].append(whole)
         self._groups = [
             _Group(some, heads[head] if head else None, reduce, context)
-            for (head, vocabulary, reduce), slices in alike.items()
-            for some in (_bounded(slices, max(1, MAX_LOGITS // vocabulary)) if vocabulary else [slices])
+            for (head, width, reduce), slices in alike.items()
+            for some in (_bounded(slices, max(1, MAX_LOGITS // width)) if width else [slices])
         ]
         self.tensors = len(self._groups) + len(self._watched)  # how many a call returns
 

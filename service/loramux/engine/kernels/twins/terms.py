@@ -32,7 +32,12 @@ class AdapterTerms:
         """How wide the layer's output must be for every row."""
         if not self._replaced >> layer & 1:
             return usual
-        return max((a and int(a.spec.table[layer, Column.OUTPUTS])) or usual for _, _, a in self.runs)
+        own = {
+            int(adapter.spec.table[layer, Column.OUTPUTS]) if adapter else 0 for _, _, adapter in self.runs
+        }
+        if 0 in own and own != {0, usual}:  # Kernels take a low-rank term's width from the output's.
+            raise ValueError("Rows of the base's width cannot share a layer with rows of another.")
+        return max(own)
 
     def scale_inputs(self, layer: int, x: Tensor, outputs: int) -> Tensor:
         if self._scaled_inputs >> layer & 1:
