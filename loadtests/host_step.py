@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from loadtests.cuda import checkpoints
 from loadtests.cuda.shapes import Shape
@@ -57,7 +56,7 @@ def measure() -> dict[str, float]:
     """Mean seconds a step, for answers that are streamed and for those that are not."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        checkpoints.save(SHAPE, folder, "cpu", torch.float32)
+        checkpoints.save_once(SHAPE, folder, "cpu")
         with LocalEngine(folder, device="cpu", max_batch_tokens=8192) as engine:
             digests = [engine.upload(adapter) for adapter in checkpoints.adapter_folders(SHAPE, folder)]
             for digest in digests:  # so that all are resident

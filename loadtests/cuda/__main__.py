@@ -18,16 +18,18 @@ from loadtests.cuda import report
 from loadtests.cuda.shapes import SHAPES
 
 
-def list_parts(shapes: list[str]) -> list[str]:
-    """The most telling first, in case time runs out. An engine's part needs its shape's `peft` part."""
-    parts = ["machine", "kernels"] + [f"{shape}/{way}" for shape in shapes for way in ("peft", "auto")]
+def list_stages(shapes: list[str]) -> list[list[str]]:
+    """A stage's parts run together, which only those that time nothing do. The most telling come first, in case time
+    runs out. An engine's part needs its shape's `peft` part."""
+    untimed = ["machine", "kernels", *(f"{shape}/files" for shape in shapes)]
+    parts = [f"{shape}/{way}" for shape in shapes for way in ("peft", "auto")]
     # On a GPU, `auto` is int8 for these decoders and none for an encoder.
     parts += [f"{shape}/{'none' if SHAPES[shape].generates else 'int8'}" for shape in shapes]
     parts.append("host")
     if importlib.util.find_spec("bitsandbytes"):
         decoders = [shape for shape in shapes if SHAPES[shape].generates]
         parts += [f"{shape}/{way}" for shape in decoders for way in ("peft-nf4", "nf4")]
-    return parts
+    return [untimed, *([part] for part in parts)]
 
 
 def start_worker() -> subprocess.Popen[str]:
@@ -42,17 +44,37 @@ def stop(worker: subprocess.Popen[str]) -> None:
         worker.wait()
 
 
-def run_part(worker: subprocess.Popen[str], arguments: list[str], seconds: float) -> report.Result | None:
+def finish(worker: subprocess.Popen[str], deadline: float) -> report.Result | None:
     """What went wrong, if the part could not report that itself."""
     try:
-        worker.communicate(json.dumps(arguments) + "\n", timeout=seconds)
+        status = worker.wait(max(0, deadline - time.monotonic()))
     except subprocess.TimeoutExpired:
-        return report.Result("time", f"stopped after {seconds:.0f} s", verdict="OUT OF TIME")
-    finally:
         stop(worker)
-    if worker.returncode:
-        return report.Result("error", f"exit status {worker.returncode}", verdict="FAILED")
-    return None
+        return report.Result("time", "stopped", verdict="OUT OF TIME")
+    return report.Result("error", f"exit status {status}", verdict="FAILED") if status else None
+
+
+def run_stages(stages: list[list[str]], seconds: float, file: Path, arguments: list[str]) -> None:
+    end = time.monotonic() + seconds
+    workers = [start_worker()]  # The last is a spare, which imports while the others run.
+    try:
+        for stage in stages:
+            if (now := time.monotonic()) >= end:
+                for name in stage:
+                    report.write_result(
+                        file, name, report.Result("time", "not started", verdict="OUT OF TIME")
+                    )
+                continue
+            for name in stage:
+                with workers[-1].stdin as pipe:
+                    print(json.dumps([name, str(file), *arguments]), file=pipe)
+                workers.append(start_worker())
+            for name, worker in zip(stage, workers[-1 - len(stage) :], strict=False):
+                if fault := finish(worker, min(end, now + seconds / 3)):
+                    report.write_result(file, name, fault)
+    finally:
+        for worker in workers:
+            stop(worker)
 
 
 def main() -> int:
@@ -71,20 +93,9 @@ def main() -> int:
     file = given.out / "cuda.md"
     file.write_text("")
     report.write(file, report.HEAD)
-    deadline = time.monotonic() + given.seconds
+    stages = [[part] for part in given.parts] if given.parts else list_stages(given.shapes)
     with tempfile.TemporaryDirectory() as work:
-        upcoming = start_worker()  # It imports while the part before it runs.
-        try:
-            for name in given.parts or list_parts(given.shapes):
-                seconds = min(deadline - time.monotonic(), given.seconds / 3)
-                fault = report.Result("time", "not started", verdict="OUT OF TIME")
-                if seconds > 0:
-                    worker, upcoming = upcoming, start_worker()
-                    fault = run_part(worker, [name, str(file), work, given.device, given.kernels], seconds)
-                if fault:
-                    report.write_result(file, name, fault)
-        finally:
-            stop(upcoming)
+        run_stages(stages, given.seconds, file, [work, given.device, given.kernels])
     return int(report.has_faults(file))
 
 

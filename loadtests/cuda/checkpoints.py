@@ -23,7 +23,15 @@ def adapter_folders(shape: Shape, folder: Path) -> list[Path]:
     return [folder / f"adapter-{index}" for index in range(shape.adapters)]
 
 
-def save(shape: Shape, folder: Path, device: str, dtype: torch.dtype) -> None:
+def dtype_on(device: str) -> torch.dtype:
+    if device == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def save_once(shape: Shape, folder: Path, device: str) -> None:
+    if adapter_folders(shape, folder)[-1].exists():  # written last
+        return
     config = transformers.AutoConfig.for_model(
         shape.family, hidden_size=shape.hidden, intermediate_size=shape.intermediate,
         num_hidden_layers=shape.layers, num_attention_heads=shape.heads, num_key_value_heads=shape.key_heads,
@@ -31,7 +39,7 @@ def save(shape: Shape, folder: Path, device: str, dtype: torch.dtype) -> None:
     )  # fmt: skip
     torch.manual_seed(0)
     with torch.device(device):
-        model = model_class(shape).from_config(config, dtype=dtype)
+        model = model_class(shape).from_config(config, dtype=dtype_on(device))
     model.save_pretrained(folder, max_shard_size="2GB")
     _tokenizer(shape.vocabulary).save_pretrained(folder)
 

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from loadtests import host_step
-from loadtests.cuda import measures, reference, report
+from loadtests.cuda import checkpoints, measures, reference, report
 from loadtests.cuda.shapes import SHAPES
 
 
@@ -34,7 +34,9 @@ def run(name: str, work: Path, device: str, kernels: str) -> Iterator[report.Res
         return
     shape_name, way = name.split("/")
     shape, folder = SHAPES[shape_name], work / shape_name
-    if way.startswith("peft"):
+    if way == "files":
+        checkpoints.save_once(shape, folder, device)
+    elif way.startswith("peft"):
         yield from reference.measure(shape, folder, device, nf4=way == "peft-nf4")
     else:
         yield from measures.measure(shape, folder, device, way == "auto", quantization=way, kernels=kernels)

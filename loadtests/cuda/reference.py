@@ -22,12 +22,8 @@ def reference_file(folder: Path, nf4: bool) -> Path:
 @torch.no_grad()
 def measure(shape: Shape, folder: Path, device: str, nf4: bool) -> Iterator[Result]:
     """Also writes the checkpoint, if no part has yet."""
-    dtype = torch.float32
-    if device == "cuda":
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-    adapters = checkpoints.adapter_folders(shape, folder)
-    if not adapters[-1].exists():
-        checkpoints.save(shape, folder, device, dtype)
+    checkpoints.save_once(shape, folder, device)
+    adapters, dtype = checkpoints.adapter_folders(shape, folder), checkpoints.dtype_on(device)
     model = _load(shape, folder, device, dtype, nf4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 

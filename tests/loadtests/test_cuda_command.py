@@ -37,4 +37,5 @@ def test_parts_past_the_time_limit_are_reported(tmp_path):
     finished, verdicts = run(tmp_path, "--seconds", "0.3", "--shapes", "tiny-llama")
     assert finished.returncode == 1
     assert set(verdicts.values()) == {"OUT OF TIME"}
-    assert [part for part, _ in verdicts] == [p for p in command.list_parts(["tiny-llama"]) if "nf4" not in p]
+    parts = [part for stage in command.list_stages(["tiny-llama"]) for part in stage if "nf4" not in part]
+    assert [part for part, _ in verdicts] == parts

@@ -43,21 +43,26 @@ def launch_all(kernels, dtype):
             matrix(empty(rows, 4096))
 
 
-def main(capabilities):
-    """Each card is a device of its own to Triton, numbered by its capability."""
+def compile_only():
+    """From now on a launch only compiles. Returns a mock of the current device, whose number is its capability."""
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", driver.get_current_device(), 32))
     triton.runtime.driver.set_active(driver)
     run, seen = triton.JITFunction.run, set()
 
-    def compile_only(kernel, *args, **options):
+    def launch(kernel, *args, **options):
         compiled = run(kernel, *args, **options | {"warmup": True})
         if compiled.hash not in seen and compiled.asm["cubin"]:
             seen.add(compiled.hash)
             print(compiled.metadata.target.arch, kernel.__name__, compiled.metadata.shared, flush=True)
 
-    triton.JITFunction.run = compile_only
+    triton.JITFunction.run = launch
+    return driver.get_current_device
+
+
+def main(capabilities):
+    current_device = compile_only()
     for capability in capabilities:
-        driver.get_current_device.return_value = capability
+        current_device.return_value = capability
         for dtype in (torch.bfloat16, torch.float16, torch.float32)[capability < 80 :]:
             launch_all(TritonKernels(Inputs(CPU), 512, 132, None), dtype)
 

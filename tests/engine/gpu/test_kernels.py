@@ -43,8 +43,8 @@ def triton_backend(request):
 
 
 def draws(backend):
-    """The interpreter is slow, so it gets fewer."""
-    for seed in range(3 if backend.kernels.name == "triton" and DEVICE == "cpu" else 12):
+    """Triton gets fewer, since it must interpret or compile each."""
+    for seed in range(12 if backend.kernels.name != "triton" else 3 if DEVICE == "cpu" else 6):
         seed += 3 * (backend.dtype is not torch.float32)
         torch.manual_seed(seed)
         backend.inputs.begin()

@@ -17,7 +17,7 @@ INLINE floats gelu(floats x) {
 }
 
 /* x = activation(x) * up, where `up` may be null. Both have room for `count` rounded up to LANES. */
-void activate(int64_t kind, float *x, const float *up, int64_t count) {
+static void activate(int64_t kind, float *x, const float *up, int64_t count) {
 #pragma omp parallel for schedule(static) if (count > 8192)
     for (int64_t i = 0; i < count; i += LANES) {
         floats value = load(x + i);
