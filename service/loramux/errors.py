@@ -17,6 +17,10 @@ class InvalidAdapter(LoramuxError):
     code = "invalid_adapter"
 
 
+class InvalidModelFile(InvalidAdapter):
+    """A settings file, of an adapter or of a base, that is damaged or asks for what is not supported."""
+
+
 class UnsupportedTask(LoramuxError):
     code = "unsupported_task"
 

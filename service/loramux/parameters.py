@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from loramux.errors import InvalidInput
+from loramux.errors import InvalidInput, TooLarge
 
 MAX_SEQUENCES = 128
 MAX_BEAMS = 16
@@ -17,12 +17,24 @@ MAX_ALTERNATIVES = 20
 MAX_CANDIDATES = 1000
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1000
+MAX_NGRAM = 64
+MAX_BIASES = 1024
+MAX_MESSAGES = 2048
+MAX_ANSWER_TOKENS = 512  # of a span
+MAX_TARGET_CHARACTERS = 200
+MAX_PHRASE_CHARACTERS = 10_000  # of a prefix or a hypothesis, which goes with every input
+MAX_SCHEMA_BYTES = 128 << 10
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     if value is not None and not (low <= value <= high and value != math.inf):
         allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise InvalidInput(f"`{name}` must be {allowed}, not {value}.")
+        subject = name[0].upper() + name[1:] if " " in name else f"`{name}`"
+        raise InvalidInput(f"{subject} must be {allowed}, not {value}.")
+
+
+def check_biases(count: int) -> None:
+    check_range("the number of entries in `logit_bias`", count, 0, MAX_BIASES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +54,18 @@ class Chat:
     messages: list[dict[str, str]]  # each has "role" and "content"
 
 
+def texts_of(item: Any) -> list[str]:
+    """The texts in one input. Token ids have none."""
+    match item:
+        case str():
+            return [item]
+        case TextPair(first, second) | Question(first, second):
+            return [text for text in (first, second) if isinstance(text, str)]
+        case Chat(messages):
+            return [text for message in messages for text in message.values()]
+    return []
+
+
 @dataclass(frozen=True, slots=True)
 class FillMaskParameters:
     """Input: a text. Result: for each mask, a list of `{score, token, token_str, sequence}`."""
@@ -54,6 +78,7 @@ class FillMaskParameters:
         check_range("top_k", self.top_k, 1, MAX_CANDIDATES)
         if self.targets is not None:
             check_range("the number of targets", len(self.targets), 1, MAX_CANDIDATES)
+            check_range("a target's length", max(map(len, self.targets)), 0, MAX_TARGET_CHARACTERS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,27 +113,33 @@ class TaggingParameters:
 
 @dataclass(frozen=True, slots=True)
 class GenerationParameters:
-    """Input: a text, a list of token ids or a `Chat`. Result: a list of `loramux.jobs.Generation`."""
+    """Input: a text, a list of token ids or a `Chat`. Result: a list of `loramux.jobs.Generation`.
+
+    Where generation_config.json has a key for a parameter, None is the adapter's or the base's own value.
+    """
 
     max_new_tokens: int | None = None  # refused if it does not fit; 0 only scores the prompt
     default_new_tokens: int | None = 256  # if no limit is given; cut to what fits, and None is all that fits
     max_length: int | None = None  # prompt and answer together
     truncate: int | None = None  # keep only the prompt's last tokens
     num_return_sequences: int = 1
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int | None = None
-    top_p: float = 1.0
+    do_sample: bool | None = None  # None is true if there is a `temperature`
+    samples_by_default: bool = False  # if neither the request nor the model says
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 is off
+    top_p: float | None = None
+    min_p: float | None = None
     seed: int | None = None
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
-    stop: list[str] = field(default_factory=list)
+    stop: list[str] | None = None
+    tokens_before_stop: int = 0  # a stop string that ends in the first this many is ordinary text
     ignore_eos: bool = False
     top_logprobs: int = 0  # how many `alternatives` each token carries
     prompt_logprobs: bool = False
     json_schema: dict[str, Any] | None = None  # the answer is JSON that fits it
-    # As transformers has them. On an encoder-decoder, None is the checkpoint's own setting.
     min_new_tokens: int | None = None
     no_repeat_ngram_size: int | None = None
     num_beams: int | None = None  # encoder-decoders only; a stream then comes all at once, at the end
@@ -121,21 +152,23 @@ class GenerationParameters:
         check_range("truncate", self.truncate, 1)
         check_range("num_return_sequences", self.num_return_sequences, 1, MAX_SEQUENCES)
         check_range("temperature", self.temperature, 0, 1000)
-        check_range("top_k", self.top_k, 1)
+        check_range("top_k", self.top_k, 0)
         check_range("top_p", self.top_p, 0, 1)
+        check_range("min_p", self.min_p, 0, 1)
         check_range("seed", self.seed, -(2**63), 2**64 - 1)
         check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
         check_range("presence_penalty", self.presence_penalty, -2, 2)
         check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         check_range("top_logprobs", self.top_logprobs, 0, MAX_ALTERNATIVES)
         check_range("min_new_tokens", self.min_new_tokens, 0)
-        check_range("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, 64)
+        check_range("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM)
         check_range("num_beams", self.num_beams, 1, MAX_BEAMS)
         check_range("length_penalty", self.length_penalty, -10, 10)
+        check_biases(len(self.logit_bias))
         for bias in self.logit_bias.values():
             check_range("logit_bias", bias, -100, 100)
-        check_range("the number of stop strings", len(self.stop), 0, MAX_STOP_STRINGS)
-        for stop in self.stop:
+        check_range("the number of stop strings", len(self.stop or ()), 0, MAX_STOP_STRINGS)
+        for stop in self.stop or ():
             check_range("a stop string's length", len(stop), 1, MAX_STOP_CHARACTERS)
 
 
@@ -148,6 +181,9 @@ class RewritingParameters:
     prefix: str | None = None  # goes before the text; None is the checkpoint's own for the task
     src_lang: str | None = None  # with `tgt_lang`, picks among the checkpoint's language pairs
     tgt_lang: str | None = None
+
+    def __post_init__(self) -> None:
+        check_range("the length of `prefix`", len(self.prefix or ""), 0, MAX_PHRASE_CHARACTERS)
 
 
 def generation_of(parameters: object) -> GenerationParameters | None:
@@ -170,7 +206,7 @@ class AnsweringParameters:
 
     def __post_init__(self) -> None:
         check_range("top_k", self.top_k, 1, MAX_CANDIDATES)
-        check_range("max_answer_len", self.max_answer_len, 1)
+        check_range("max_answer_len", self.max_answer_len, 1, MAX_ANSWER_TOKENS)
         check_range("max_seq_len", self.max_seq_len, 16)
         check_range("doc_stride", self.doc_stride, 0)
 
@@ -190,6 +226,13 @@ class ZeroShotParameters:
             raise InvalidInput("`hypothesis_template` must hold {}, where each label goes.")
         if not all(label.strip() for label in self.candidate_labels):
             raise InvalidInput("`candidate_labels` holds an empty label.")
+        template, longest = self.hypothesis_template, max(map(len, self.candidate_labels))
+        length = max(len(template), len(template) + template.count("{}") * (longest - 2))
+        if length > MAX_PHRASE_CHARACTERS:
+            raise TooLarge(
+                f"With a label in it, `hypothesis_template` has {length:,} characters, and the limit is "
+                f"{MAX_PHRASE_CHARACTERS:,}."
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,7 +241,9 @@ class EmbeddingParameters:
 
     normalize: bool | None = None  # None is as the checkpoint's files say
     truncate: bool = False
-    truncation_direction: Literal["left", "right"] = "right"  # the side that is cut
+    truncation_direction: Literal["left", "right"] | None = (
+        None  # the side that is cut; None is the tokenizer's
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,8 +33,8 @@ class LocalEngine(local_engine.LocalEngine):
     def paused(self):
         """Jobs started meanwhile are all planned before the next step, so they share it."""
         engine, planned = self.engine, set()
-        known, plan = set(engine._requests), engine._plan
-        engine._plan = lambda request, adapter: (plan(request, adapter), planned.add(request.job.id))
+        known, report = set(engine._requests), engine._planned
+        engine._planned = lambda request, error: (report(request, error), planned.add(request.job.id))
         gate, entered = queue.SimpleQueue(), queue.SimpleQueue()
         engine._post(lambda: (entered.put(None), gate.get(timeout=120)))
         entered.get(timeout=120)
@@ -42,7 +42,7 @@ class LocalEngine(local_engine.LocalEngine):
             yield
             wait_until(lambda: planned >= engine._requests.keys() - known, 60)
         finally:
-            del engine._plan
+            del engine._planned
             gate.put(None)
 
 

@@ -28,9 +28,28 @@ def test_fill_mask(engines, family):
         assert engine.ask("fill-mask", two.format(written), top_k=2) == list(
             map(close_to, pipeline(two.format(mask), top_k=2))
         )
-    assert engine.ask("fill-mask", "the [MASK]", targets=["a", "b"]) == [
-        close_to(pipeline(f"the {mask}", targets=["a", "b"]))
+    spaced = [" a", " the"] if family == "roberta" else ["a", "the"]
+    for targets in (
+        ["a", "the"],
+        spaced,
+        pipeline.tokenizer.tokenize("".join(f" {x.strip()}" for x in spaced)),
+    ):
+        assert engine.ask("fill-mask", "the [MASK]", targets=targets) == [
+            close_to(pipeline(f"the {mask}", targets=spaced))
+        ]
+
+
+def test_a_target_is_the_token_for_that_word_at_each_mask(engines):
+    engine = engines("roberta")
+    names = engine.base.blueprint.vocabulary.tokenizer.id_to_token
+    masks = engine.ask("fill-mask", "<mask> man saw <mask> b<mask>", targets=["a", "t"])
+    assert [{names(each["token"]) for each in mask} for mask in masks] == [
+        {"a", "t"},
+        {"Ġa", "Ġt"},
+        {"a", "t"},
     ]
+    with pytest.raises(InvalidInput, match="'z' is not one token"):
+        engine.ask("fill-mask", "the <mask>", targets=["z"])
 
 
 def test_fill_mask_is_never_an_empty_success(engines):

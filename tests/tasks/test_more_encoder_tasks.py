@@ -155,7 +155,10 @@ def test_embeddings_follow_the_files_that_sentence_transformers_saves(bases, tmp
 
 def test_pooling_that_is_not_understood_is_not_guessed(bases, tmp_path):
     shutil.copytree(bases("bert"), tmp_path, dirs_exist_ok=True)
-    modules = [{"path": "", "type": "models.Transformer"}, {"path": "1", "type": "models.LSTM"}]
+    modules = [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1", "type": "sentence_transformers.models.LSTM"},
+    ]
     (tmp_path / "modules.json").write_text(json.dumps(modules))
     with LocalEngine(tmp_path) as engine:
         assert "feature-extraction" not in engine.engine.info.tasks

@@ -1,11 +1,13 @@
 """An adapter as it was read from its files. The engine copies it into the form that runs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
+from loramux.model_files.pooling import Pooling
 from loramux.text.vocabulary import Vocabulary
 
 
@@ -36,6 +38,9 @@ class Traits:
     problem_type: str | None = None
     reads_segments: bool = True  # the type ids that tell a pair's texts apart
     vocabulary: Vocabulary | None = None  # None if it is the base's
+    pad_id: int | None = None  # what a decoder's classifier does not read; None if as the base's
+    generation: Mapping[str, Any] = field(default_factory=dict)  # over the base's settings
+    pooling: Pooling | None = None  # None if as the base's
     embedding_rows: int | None = None  # None if as the base's
     prompt_tokens: int = 0
     prefix_tokens: int = 0

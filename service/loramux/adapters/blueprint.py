@@ -7,6 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from loramux.adapters.tokenizer import AdapterTokenizers
 from loramux.text.vocabulary import Vocabulary
 
 # A head is named after the task that it was made for.
@@ -62,7 +63,9 @@ class Blueprint:
     takes_prompt: bool
     encoder_decoder: bool
     window: int
+    hidden_size: int
     vocabulary: Vocabulary
+    tokenizers: AdapterTokenizers
     labels: tuple[str, ...]  # of its own classifier
     problem_type: str | None
 

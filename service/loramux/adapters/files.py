@@ -1,8 +1,10 @@
 """Reading an adapter's files, which may be damaged or hostile, and writing them back in one plain form."""
 
+import hashlib
 import json
 import shutil
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,52 +12,22 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from loramux.adapter_names import CONFIG, MODEL_CONFIG, PICKLED_WEIGHTS, SETTINGS_FILES, WEIGHTS
 from loramux.errors import InvalidAdapter
+from loramux.model_files.reading import refuse_pointer
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
-PICKLED_WEIGHTS = "adapter_model.bin"
-MODEL_CONFIG = "config.json"
-CHAT_TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    CHAT_TEMPLATE,
-)
-
-_MAX_SETTINGS_BYTES = 8 << 20
-_MAX_TOKENIZER_BYTES = 64 << 20
 _MAX_TENSORS = 100_000
-_LFS_POINTER = b"version https://git-lfs"
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def read_text(file: Path) -> str:
-    limit = _MAX_TOKENIZER_BYTES if file.name == "tokenizer.json" else _MAX_SETTINGS_BYTES
-    if file.stat().st_size > limit:
-        raise InvalidAdapter(f"{file.name} is larger than {limit >> 20} MiB.")
-    _refuse_pointer(file)
-    content = file.read_bytes()
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise InvalidAdapter(f"{file.name} is not UTF-8 text.") from None
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
-    if not file.exists():
-        return {}
-    try:
-        content = json.loads(read_text(file))
-        json.dumps(content, ensure_ascii=False).encode()  # Finds lone surrogates.
-    except (ValueError, RecursionError) as error:
-        raise InvalidAdapter(f"{file.name} is not valid JSON: {str(error)[:200]}") from None
-    if not isinstance(content, dict):
-        raise InvalidAdapter(f"{file.name} must hold a JSON object.")
-    return content
+def digest(folder: Path, names: Iterable[str]) -> str:
+    """Of those of these files that are there."""
+    total = hashlib.sha256()
+    for name in names:
+        if (folder / name).exists():
+            with (folder / name).open("rb") as file:
+                total.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -63,7 +35,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     file = next((folder / name for name in (WEIGHTS, PICKLED_WEIGHTS) if (folder / name).exists()), None)
     if file is None:
         raise InvalidAdapter(f"There is no {WEIGHTS} or {PICKLED_WEIGHTS}.")
-    _refuse_pointer(file)
+    refuse_pointer(file)
     tensors = _read_safetensors(file) if file.name == WEIGHTS else _read_pickle(file)
     if not 0 < len(tensors) <= _MAX_TENSORS:
         raise InvalidAdapter(
@@ -96,17 +68,10 @@ def write_folder(
             (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
     separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     safetensors.torch.save_file(separate, folder / WEIGHTS, metadata={"format": "pt"})
-    for name in TOKENIZER_FILES:
+    for name in SETTINGS_FILES:
         if (source / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, folder / name)
-
-
-def _refuse_pointer(file: Path) -> None:
-    with file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise InvalidAdapter(
-                f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
-            )
 
 
 def _read_safetensors(file: Path) -> dict[str, Tensor]:

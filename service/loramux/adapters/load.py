@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loramux.adapter_names import CONFIG, MODEL_CONFIG
 from loramux.adapters import classifier, files, keys, methods
 from loramux.adapters.adapter import Adapter, is_finite
 from loramux.adapters.assemble import assemble
@@ -15,8 +16,9 @@ from loramux.adapters.blueprint import CLASSIFIERS, SEQUENCE_CLASSIFIER, SPAN_FI
 from loramux.adapters.config import AdapterConfig
 from loramux.adapters.draft import Draft
 from loramux.adapters.saved_layers import read_saved_layers
-from loramux.adapters.tokenizer import read_vocabulary
+from loramux.adapters.settings import read_settings
 from loramux.errors import InvalidAdapter
+from loramux.model_files.reading import read_json
 
 
 @dataclass
@@ -33,10 +35,10 @@ class Loaded:
 def load_adapter(
     folder: Path, base: Blueprint, max_rank: int, task: str | None = None, labels: Sequence[str] | None = None
 ) -> Loaded:
-    config = AdapterConfig(files.read_json(folder / files.CONFIG))
+    config = AdapterConfig(read_json(folder / CONFIG))
     peft_type = config.get("peft_type", str)
     if not peft_type:
-        raise InvalidAdapter(f"{files.CONFIG} is missing or has no `peft_type`: this is not a PEFT adapter.")
+        raise InvalidAdapter(f"{CONFIG} is missing or has no `peft_type`: this is not a PEFT adapter.")
     method = methods.find(peft_type)
     config.refuse_unknown(method.SETTINGS)
     tensors, shadowed = keys.plain_names(files.read_tensors(folder))
@@ -59,7 +61,7 @@ def load_adapter(
     if not all(map(is_finite, adapter.tensors())):
         raise InvalidAdapter("Once scaled, the adapter's weights hold NaN or Inf. Check `lora_alpha`.")
 
-    model_config = files.read_json(folder / files.MODEL_CONFIG)
+    model_config = read_json(folder / MODEL_CONFIG)
     traits = adapter.traits
     if head:
         classes = len(adapter.edits[base.heads[head].projection].parameters["weight"])
@@ -72,7 +74,7 @@ def load_adapter(
         raise InvalidAdapter("`labels` were given, but the adapter has no classifier.")
 
     base_rows = base.backbone[base.embeddings[0]].inputs
-    traits.vocabulary = read_vocabulary(folder, base.vocabulary, traits.embedding_rows or base_rows)
+    read_settings(folder, base, model_config, traits)
     tokens = (traits.vocabulary or base.vocabulary).tokenizer.get_vocab_size()
     if traits.embedding_rows and traits.embedding_rows > max(tokens, base_rows) and not traits.vocabulary:
         notices.append(

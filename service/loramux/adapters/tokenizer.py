@@ -1,50 +1,118 @@
-"""An adapter's added tokens, end token and chat template.
+"""An adapter's own tokenizer, as `AutoTokenizer` loads it from the adapter's folder.
 
-Only those are taken from its tokenizer files. The rest of a tokenizer holds regular expressions, which a tenant
-does not get to run; it must equal the base's.
+transformers is given only the keys that are known, and a tenant does not get to run regular expressions.
 """
 
+import dataclasses
+import inspect
 import json
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+import transformers
+from tokenizers import Tokenizer
 
+from loramux.adapter_names import TOKENIZER_FILES
 from loramux.adapters import files
 from loramux.errors import InvalidAdapter, InvalidInput
-from loramux.text.sandbox import SandboxedTemplate
+from loramux.model_files.keys import invalid, unsupported
+from loramux.model_files.reading import read_json, read_text
+from loramux.model_files.tokenizer import KEYS, vocabulary_of
+from loramux.text.templates import SandboxedTemplate
 from loramux.text.vocabulary import Vocabulary
 
-_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_WHOLE, _SETTINGS, _ROLES, _ADDED, _TEMPLATE = TOKENIZER_FILES
 _MAX_TOKEN_CHARACTERS = 1000
+_MAX_SPECIAL_TOKENS = 20_000  # transformers takes time in their square
+_MAX_STEP_CHARACTERS = 2000
+_REMEMBERED = 16  # Adapters often bring the same files, and loading them takes up to seconds.
+# The steps of a tokenizer that take time and space in proportion to the text, whatever their settings.
+_PLAIN_STEPS = {
+    "BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Prepend", "Strip", "StripAccents",
+    "BertPreTokenizer", "ByteLevel", "Digits", "Metaspace", "Punctuation", "Whitespace", "WhitespaceSplit",
+    "BertProcessing", "RobertaProcessing", "TemplateProcessing", "BPEDecoder", "ByteFallback", "Fuse", "WordPiece",
+}  # fmt: skip
+_SPACE_STEPS = [{"type": "Replace", "pattern": {"String": old}, "content": new} for old, new in (" ▁", "▁ ")]
 
 
-def read_vocabulary(folder: Path, base: Vocabulary, embedding_rows: int) -> Vocabulary | None:
-    """None if the files change nothing."""
-    settings = files.read_json(folder / "special_tokens_map.json") | files.read_json(
-        folder / "tokenizer_config.json"
-    )
-    try:
-        added = _added_tokens(folder, settings, base.tokenizer)
-        source = _template_source(folder, settings) or base.chat_template_source
-        named = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-        raise InvalidAdapter("The adapter's tokenizer files are damaged. Save the tokenizer again.") from None
+class AdapterTokenizers:
+    """One for each base. `loaded` and `config` are the base's own, from transformers."""
 
-    special_tokens = base.special_tokens | named
-    own_end = special_tokens.get("eos_token") != base.special_tokens.get("eos_token")
-    if not added and not own_end and source == base.chat_template_source:
-        return None
-    tokenizer = _extended(base.tokenizer, added, embedding_rows) if added else base.tokenizer
-    end_id = tokenizer.token_to_id(special_tokens["eos_token"]) if own_end else None
-    template = SandboxedTemplate(source, special_tokens) if source else None
-    end_ids = base.end_ids if end_id is None else base.end_ids | {end_id}
-    return Vocabulary(tokenizer, special_tokens, end_ids, template, source)
+    def __init__(self, base: Vocabulary, loaded: Any, config: Any) -> None:
+        self._base, self._loaded, self._config = base, loaded, config
+        self._remembered: OrderedDict[tuple, Vocabulary | None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def read(self, folder: Path, embedding_rows: int, end_ids: frozenset[int] | None) -> Vocabulary | None:
+        """None if nothing differs from the base's. `end_ids` are those of the adapter's generation settings."""
+        key = files.digest(folder, TOKENIZER_FILES), embedding_rows, end_ids
+        with self._lock:
+            if key in self._remembered:
+                self._remembered.move_to_end(key)
+                return self._remembered[key]
+        vocabulary = self._read(folder, embedding_rows, end_ids)
+        with self._lock:
+            self._remembered[key] = vocabulary
+            if len(self._remembered) > _REMEMBERED:
+                self._remembered.popitem(last=False)
+        return vocabulary
+
+    def _read(self, folder: Path, embedding_rows: int, end_ids: frozenset[int] | None) -> Vocabulary | None:
+        base = own = self._base
+        try:
+            source = _template_source(folder)
+            if any((folder / name).exists() for name in (_WHOLE, _SETTINGS, _ROLES, _ADDED)):
+                _check_tokens(folder, base.tokenizer, embedding_rows)
+                own = vocabulary_of(self._load(folder), base.end_ids, base.chat_template)
+                own.tokenizer = _checked(own.tokenizer, base.tokenizer, embedding_rows)
+                if own.tokenizer is not base.tokenizer and not own.frames_each_text_once():
+                    raise unsupported("post_processor", _WHOLE, "It must hold each text once.")
+        except InvalidAdapter:
+            raise
+        except Exception:  # The tokenizers library raises plain `Exception`s.
+            raise InvalidAdapter(
+                "The adapter's tokenizer files are damaged. Save the tokenizer again."
+            ) from None
+
+        if end_ids is None:
+            end, end_ids = own.special_tokens.get("eos_token"), base.end_ids
+            if end and end != base.special_tokens.get("eos_token"):
+                end_ids |= {own.tokenizer.token_to_id(end)}
+        template, base_source = base.chat_template, base.chat_template and base.chat_template.source
+        source = source or base_source
+        if source and (source, own.special_tokens) != (base_source, base.special_tokens):
+            template = SandboxedTemplate(source, own.special_tokens)
+        own = dataclasses.replace(own, end_ids=end_ids, chat_template=template)
+        return None if own == base else own
+
+    def _load(self, folder: Path) -> Any:
+        with tempfile.TemporaryDirectory() as name:
+            work, options = Path(name), {}
+            settings, roles = (_allowed(read_json(folder / file), file) for file in (_SETTINGS, _ROLES))
+            if not (folder / _WHOLE).exists():
+                # transformers reads these two only without a tokenizer.json, and the base's will be there.
+                options = {
+                    key: settings[key] for key in ("add_bos_token", "add_eos_token") if key in settings
+                }
+            if not (folder / _WHOLE).exists() or not (folder / _SETTINGS).exists():
+                self._loaded.save_pretrained(work)
+                settings = read_json(work / _SETTINGS) | roles | settings
+            (work / _SETTINGS).write_text(json.dumps(settings))
+            (work / _ROLES).write_text(json.dumps(roles))
+            for file in (_WHOLE, _ADDED):
+                if (folder / file).exists():
+                    (work / file).write_text(read_text(folder / file), encoding="utf-8")
+            return transformers.AutoTokenizer.from_pretrained(
+                work, config=self._config, trust_remote_code=False, local_files_only=True, **options
+            )
 
 
 def try_template(vocabulary: Vocabulary) -> None:
-    if vocabulary.chat_template:
+    if isinstance(vocabulary.chat_template, SandboxedTemplate):
         try:
             vocabulary.chat_template([{"role": "user", "content": "Hello"}])
         except InvalidInput as error:
@@ -52,26 +120,47 @@ def try_template(vocabulary: Vocabulary) -> None:
                 raise InvalidAdapter(str(error)) from None
 
 
-def _content(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
-def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / files.CHAT_TEMPLATE).exists():
-        return files.read_text(folder / files.CHAT_TEMPLATE).replace("\r\n", "\n")
-    template = settings.get("chat_template")
+def _template_source(folder: Path) -> str | None:
+    if (folder / _TEMPLATE).exists():
+        return read_text(folder / _TEMPLATE).replace("\r\n", "\n")
+    template = read_json(folder / _SETTINGS).get("chat_template")
     if isinstance(template, list):
         template = {item["name"]: item["template"] for item in template}["default"]
     return template and str(template)
 
 
-def _added_tokens(folder: Path, settings: dict[str, Any], base: Tokenizer) -> dict[int, dict[str, Any]]:
-    listed = {
-        int(id): {"content": text} for text, id in files.read_json(folder / "added_tokens.json").items()
+def _allowed(settings: dict[str, Any], file: str) -> dict[str, Any]:
+    KEYS.check(settings, file)
+    allowed = {
+        key: value for key, value in settings.items() if key in KEYS.honoured or key.endswith("_token")
     }
-    listed |= {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
-    if saved := files.read_json(folder / "tokenizer.json"):
-        listed |= {int(token["id"]): token for token in saved.get("added_tokens") or []}
+    if name := settings.get("tokenizer_class"):
+        kind = getattr(transformers, name.removesuffix("Fast"), None)
+        if name.startswith("PreTrainedTokenizer"):
+            kind = transformers.PreTrainedTokenizerFast
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerFast)):
+            raise unsupported("tokenizer_class", file, "Only transformers' own fast tokenizers are.")
+        # A class of a family that `KEYS` does not cover may have settings of its own.
+        for key, parameter in inspect.signature(kind).parameters.items():
+            if key in settings.keys() - allowed.keys() - KEYS.known and settings[key] != parameter.default:
+                if not isinstance(settings[key], bool):
+                    raise unsupported(key, file)
+                allowed[key] = settings[key]
+    lists = (allowed.get(key) or () for key in ("additional_special_tokens", "extra_special_tokens"))
+    if len(allowed) + sum(map(len, lists)) + (allowed.get("extra_ids") or 0) > _MAX_SPECIAL_TOKENS:
+        raise InvalidAdapter(f"{file} names more than {_MAX_SPECIAL_TOKENS:,} special tokens.")
+    if not (allowed.get("model_max_length") or 1) >= 1:
+        raise invalid("model_max_length", allowed["model_max_length"], file)
+    return allowed
+
+
+def _check_tokens(folder: Path, base: Tokenizer, embedding_rows: int) -> None:
+    """Before transformers spends time on them."""
+    listed = {int(id): text for text, id in read_json(folder / _ADDED).items()}
+    decoder = read_json(folder / _SETTINGS).get("added_tokens_decoder") or {}
+    listed |= {int(id): token["content"] for id, token in decoder.items()}
+    if saved := read_json(folder / _WHOLE):
+        listed |= {int(token["id"]): token["content"] for token in saved.get("added_tokens") or []}
         vocabulary = saved["model"]["vocab"]
         if isinstance(vocabulary, list):  # Unigram: (piece, score) pairs
             vocabulary = {piece: id for id, (piece, _) in enumerate(vocabulary)}
@@ -81,26 +170,53 @@ def _added_tokens(folder: Path, settings: dict[str, Any], base: Tokenizer) -> di
                 "The adapter's tokenizer.json has another vocabulary than the base's. Tokens may be added, but "
                 "not changed. Was the adapter trained on another base?"
             )
-    return {
-        id: {"content": _content(token)}
-        | {option: bool(token[option]) for option in _TOKEN_OPTIONS if option in token}
-        for id, token in sorted(listed.items())
-        if base.token_to_id(_content(token)) != id
-    }
+    _check_embeddings(listed, base, embedding_rows)
 
 
-def _extended(base: Tokenizer, added: dict[int, dict[str, Any]], embedding_rows: int) -> Tokenizer:
-    tokenizer = Tokenizer.from_str(base.to_str())
-    for id, token in added.items():
-        if not 0 <= id < embedding_rows or len(token["content"]) > _MAX_TOKEN_CHARACTERS:
+def _check_embeddings(tokens: dict[int, str], base: Tokenizer, embedding_rows: int) -> None:
+    for id, text in tokens.items():
+        if base.token_to_id(text) != id and not (
+            0 <= id < embedding_rows and len(text) <= _MAX_TOKEN_CHARACTERS
+        ):
             raise InvalidAdapter(
-                f"The added token {json.dumps(token['content'][:40])} has no embedding. Resize the model's "
-                "embeddings before training, and save with `save_embedding_layers=True`."
+                f"The added token {json.dumps(text[:40])} has no embedding. Resize the model's embeddings before "
+                "training, and save with `save_embedding_layers=True`."
             )
-    tokenizer.add_tokens([AddedToken(**token) for token in added.values()])
-    for id, token in added.items():
-        if tokenizer.token_to_id(token["content"]) != id:
-            raise InvalidAdapter(
-                f"The added token {json.dumps(token['content'][:40])} has id {id}, which does not follow the base's."
-            )
-    return tokenizer
+
+
+def _checked(own: Tokenizer, base: Tokenizer, embedding_rows: int) -> Tokenizer:
+    """Shares with the base's whatever is the same, since a tokenizer takes tens of megabytes."""
+    if own.encode_special_tokens == base.encode_special_tokens and own.to_str() == base.to_str():
+        return base
+    added = own.get_added_tokens_decoder()
+    _check_embeddings({id: token.content for id, token in added.items()}, base, embedding_rows)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        trusted, kinds = [*_steps(_state(getattr(base, part))), *_SPACE_STEPS], set()
+        steps = list(_steps(_state(getattr(own, part))))
+        for step in steps:
+            plain = step["type"] in _PLAIN_STEPS and len(str(step)) < _MAX_STEP_CHARACTERS
+            # Steps that each lengthen a text would multiply.
+            if not (step in trusted or (plain and step["type"] not in kinds)) or steps.count(step) > 2:
+                raise unsupported(part, _WHOLE, f"Its {step['type']} step must be as the base has it.")
+            kinds.add(step["type"])
+    if own.model.__getstate__() == base.model.__getstate__():
+        own.model = base.model
+    for key in (
+        "dropout",
+        "max_input_chars_per_word",
+    ):  # The first is random, and the second takes cubic time.
+        if getattr(own.model, key, None) not in (None, 0, getattr(base.model, key, None)):
+            raise unsupported(key, _WHOLE)
+    return own
+
+
+def _state(component: Any) -> dict[str, Any] | None:
+    return None if component is None else json.loads(component.__getstate__())
+
+
+def _steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if component and component["type"] == "Sequence":
+        for inner in next(value for value in component.values() if isinstance(value, list)):
+            yield from _steps(inner)
+    elif component:
+        yield component

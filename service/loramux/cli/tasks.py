@@ -52,7 +52,7 @@ def chat_request(
     options = {
         "max_tokens" if name == "max_new_tokens" else name: value for name, value in parameters.items()
     }
-    # Greedy like the task's own route, where OpenAI's default is to sample.
+    # Greedy, where OpenAI's default is to sample.
     defaults = {} if options.keys() & {"top_p", "top_k", "n"} else {"temperature": 0}
     return route("chat", "completions"), defaults | options | {"model": model, "messages": messages}
 

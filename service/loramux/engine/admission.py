@@ -1,30 +1,31 @@
 """The bound on work in the engine. It is checked before tokenizing, so that refusing costs almost nothing."""
 
+import json
 from typing import Any
 
 from loramux.errors import Overloaded
 from loramux.jobs import Job
-from loramux.parameters import generation_of
+from loramux.parameters import generation_of, texts_of
 
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_ANSWER = 64
 
 
 def estimate_tokens(job: Job) -> int:
-    tokens = sum(_characters(item) // _CHARACTERS_PER_TOKEN + 2 for item in job.inputs)
-    if generation := generation_of(job.parameters):
-        sequences = generation.num_beams or generation.num_return_sequences
-        return (tokens + _TOKENS_PER_ANSWER * len(job.inputs)) * sequences
-    return tokens * max(1, len(getattr(job.parameters, "candidate_labels", ())))
+    """A parameter that is worked through for each input counts as its text does."""
+    parameters, generation = job.parameters, generation_of(job.parameters)
+    beside = sum(len(getattr(parameters, name, None) or ()) for name in ("targets", "ignore_labels"))
+    if generation and generation.json_schema:
+        beside += len(json.dumps(generation.json_schema)) // _CHARACTERS_PER_TOKEN
+    tokens = sum(_tokens(item) + 2 for item in job.inputs)
+    if generation:
+        tokens += _TOKENS_PER_ANSWER * len(job.inputs)
+        tokens *= generation.num_beams or generation.num_return_sequences
+    return tokens * max(1, len(getattr(parameters, "candidate_labels", ()))) + beside * len(job.inputs)
 
 
-def _characters(item: Any) -> int:
-    if isinstance(item, str):
-        return len(item)
-    if isinstance(item, list | dict):
-        return sum(map(_characters, item.values() if isinstance(item, dict) else item))
-    fields = getattr(item, "__slots__", None)
-    return sum(_characters(getattr(item, name)) for name in fields) if fields else _CHARACTERS_PER_TOKEN
+def _tokens(item: Any) -> int:
+    return len(item) if isinstance(item, list) else sum(map(len, texts_of(item))) // _CHARACTERS_PER_TOKEN
 
 
 class Admission:

@@ -114,11 +114,11 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
             reads.append(read)
         if form.padded:
             for at, line in enumerate(lines, len(slots)):
-                contexts[at] = Context(sequence.key, line.parent, line.lead + line.ids, work.ids)
+                contexts[at] = Context(sequence.key, line.parent, line.text.tolist(), work.ids)
         if lines and form.encoder_decoder:
-            ids += [(line.ids or line.lead)[-1] for line in lines]
+            ids += [line.text[-1] for line in lines]
             queries += [1] * len(lines)
-            lengths += [len(line.lead) + len(line.ids) for line in lines]
+            lengths += [len(line.text) for line in lines]
             slots += [sequence.adapter_slot] * len(lines)
         else:
             ids += sequence.ids[first : first + tokens]

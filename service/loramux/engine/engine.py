@@ -31,13 +31,13 @@ from loramux.engine.sequence import Emit, Request
 from loramux.engine.settings import EngineSettings
 from loramux.engine.stats import Observations
 from loramux.engine.step_loop import StepLoop
+from loramux.engine.text_stage import TextStage
 from loramux.engine.transfer import SideStream
 from loramux.errors import Cancelled, DeadlineExceeded, LoramuxError, StartupError, Unavailable
 from loramux.jobs import AdapterReport, BaseInfo, Delta, Done, EngineStats, Event, Failed, Job
 
 logger = logging.getLogger(__name__)
 
-_QUICK_TOKENS = 256  # Up to here, planning or answering takes less than a hand-over between threads.
 _IDLE_SECONDS = 0.05  # how often deadlines are checked while jobs wait for their adapters
 
 
@@ -52,7 +52,7 @@ class Engine:
         self._outbox: dict[Emit, list[Event]] = defaultdict(list)
         self._observations = Observations()
         self._busy_since: float | None = None
-        self._workers = ThreadPoolExecutor(4, "loramux-text", _compute_alone)
+        self._text = TextStage(_compute_alone)
         self._admitters = ThreadPoolExecutor(2, "loramux-admit", _compute_alone)
 
         # The loop's thread loads the model too: OpenMP slows down once two threads each have a team.
@@ -78,9 +78,9 @@ class Engine:
         if job.timeout is not None:
             self._post(self._watch, request.arrived + job.timeout)
         if job.digest is None:
-            self._on_text_thread(self._plan, request, None)
+            self._plan(request, None)
         else:
-            self._cache.acquire(request.owner, functools.partial(self._on_text_thread, self._plan, request))
+            self._cache.acquire(request.owner, functools.partial(self._plan, request))
 
     def cancel(self, job_id: str) -> None:
         """Frees the job's room at once, or during a long step dead jobs would get live ones refused."""
@@ -128,8 +128,8 @@ class Engine:
         self._stop("The engine is shutting down.")
         self._thread.join(timeout=10)
         self._loaders.close()
-        for pool in (self._workers, self._admitters):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._text.close()
+        self._admitters.shutdown(wait=False, cancel_futures=True)
         self._spill.close()
 
     # Any thread
@@ -137,28 +137,19 @@ class Engine:
     def _post(self, action: Callable[..., None], *args: object) -> None:
         self._inbox.put(functools.partial(action, *args))
 
-    def _on_text_thread(self, action: Callable[..., None], request: Request, *args: object) -> None:
-        if request.cost <= _QUICK_TOKENS and getattr(tasks.registry().get(request.job.task), "QUICK", False):
-            action(request, *args)
-        elif not self._stopped:
-            self._workers.submit(action, request, *args)
-
     def _plan(self, request: Request, adapter: AdapterSpec | Exception | None) -> None:
-        error = adapter if isinstance(adapter, Exception) else None
-        if not isinstance(adapter, Exception):
-            request.adapter = adapter
-            try:
-                if not request.ended:
-                    self._planner.plan(request)
-            except Exception as failure:
-                error = failure
+        if isinstance(adapter, Exception):
+            self._planned(request, adapter)
+            return
+        request.adapter, then = adapter, functools.partial(self._planned, request)
+        self._text.run(request, self._planner.plan(request), then, self._planner.is_quick(request))
+
+    def _planned(self, request: Request, error: Exception | None) -> None:
         self._post(self._enqueue, request, error)
 
     def _answer(self, request: Request) -> None:
-        try:
-            self._post(self._end, request, self._planner.answer(request))
-        except Exception as error:
-            self._post(self._end, request, error)
+        then = functools.partial(self._post, self._end, request)
+        self._text.run(request, self._planner.answer(request), then, self._planner.is_quick(request))
 
     def _stop(self, reason: str) -> None:
         with self._lock:
@@ -195,9 +186,8 @@ class Engine:
     def _load(self, fetch: Fetch) -> BaseInfo:
         settings = self._settings
         checkpoint = locate(settings.model, settings.revision)
-        fingerprint = self._workers.submit(
-            checkpoint.fingerprint
-        )  # It reads every weight, so it runs meanwhile.
+        # It reads every weight, so it runs meanwhile.
+        fingerprint = self._admitters.submit(checkpoint.fingerprint)
         base = load_base(checkpoint, settings)
         backend, form = base.backend, base.batch_format(settings.kv_page_tokens)
         limits = sizing.choose_limits(base, settings)
@@ -206,7 +196,7 @@ class Engine:
             base.check_graphs()
 
         self._admission = Admission(limits.queued_tokens)
-        self._planner = Planner(base, limits.window, settings.max_text_characters)
+        self._planner = Planner(base, limits.window, settings)
         self._adapter_loader = AdapterLoader(
             base, self._planner, fetch, settings.max_rank, limits.adapter_bytes
         )
@@ -214,7 +204,7 @@ class Engine:
             min(settings.adapter_host_bytes, resources.free_host_bytes() // 4) if backend.on_gpu else 0
         )
         self._spill = Spill(host_bytes, settings.adapter_spill_bytes, pinned=backend.on_gpu)
-        self._loaders = FairPool(4, "loramux-load", _compute_alone)
+        self._loaders = FairPool(4, 3, "loramux-load", _compute_alone)
         self._cache = AdapterCache(
             self._adapter_loader.load, limits.adapter_bytes, self._spill, SideStream(backend.device), self._loaders,
             self._post, self._adapter_loaded, functools.partial(self._observations.add, "adapter_load_seconds"),
@@ -246,7 +236,7 @@ class Engine:
             if isinstance(news, Delta):
                 self._outbox[request.emit].append(news)
             elif news is None:
-                self._on_text_thread(self._answer, request)
+                self._answer(request)
             else:
                 self._end(request, news)
         self._read_inbox()

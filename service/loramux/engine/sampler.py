@@ -76,7 +76,7 @@ class Sampler:
 def _draw(logits: Tensor, settings: Tensor, truncates: bool) -> Tensor:
     """Each line brings its own uniform draw, which picks a token from the cumulative probabilities."""
     size = logits.shape[1]
-    temperature, top_p, top_k, draw = settings[:, :, None]
+    temperature, top_p, top_k, min_p, draw = settings[:, :, None]
     weights = (logits / temperature).softmax(-1)
     if truncates:
         ranked = _descending(weights)
@@ -84,7 +84,9 @@ def _draw(logits: Tensor, settings: Tensor, truncates: bool) -> Tensor:
         last = top_k.long() - 1
         nucleus = torch.searchsorted(totals, totals.gather(1, last) * top_p)  # the first rank that reaches it
         last = torch.where(top_p < 1, torch.minimum(last, nucleus), last)
-        weights = weights.masked_fill(weights < ranked.gather(1, last), 0)
+        weights = weights.masked_fill(
+            weights < torch.maximum(ranked.gather(1, last), ranked[:, :1] * min_p), 0
+        )
     totals = weights.cumsum(-1)
     # The first total that reaches a positive point belongs to a token whose own weight is positive.
     point = (totals[:, -1:] * draw).clamp(min=torch.finfo(torch.float32).tiny)

@@ -1,13 +1,11 @@
 """The part of a batch that says how each text's next token is chosen."""
 
-from collections import Counter
-from collections.abc import Collection
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loramux.engine.sequence import Sequence
 from loramux.tasks.work import Line
@@ -42,8 +40,8 @@ class SamplingBatch:
     masked: np.ndarray | None = None  # the lines that have a row of `masks`
     masks: np.ndarray | None = None  # each is as `Line.allowed`
     drawn: np.ndarray | None = None  # the lines that are not greedy
-    draws: np.ndarray | None = None  # [4, drawn]: temperature, top_p, top_k and a uniform draw
-    truncates: bool = False  # whether any of those has a top_p or a top_k
+    draws: np.ndarray | None = None  # [5, drawn]: temperature, top_p, top_k, min_p and a uniform draw
+    truncates: bool = False  # whether any of those has a top_p, a top_k or a min_p
 
 
 def build_sampling(turns: list[Turn], vocabulary: int) -> list[SamplingBatch]:
@@ -61,29 +59,28 @@ def _build_group(turns: list[Turn], size: int, candidates: int) -> SamplingBatch
     rows: list[int] = []
     repetition, biases, forced = (_SparseBuilder(size) for _ in range(3))
     masks: dict[int, np.ndarray] = {}
-    draws: dict[int, tuple[float, float, int, float]] = {}
+    draws: dict[int, tuple[float, float, int, float, float]] = {}
     alternatives = 0
     for chunk, sequence, lines, first_row in turns:
         chunks.append(chunk)
         widths.append(len(lines))
         for row, line in enumerate(lines, first_row):
-            at, parameters = len(rows), line.parameters
+            at, sampling = len(rows), line.sampling
             rows.append(row)
-            if parameters.top_logprobs > alternatives:
-                alternatives = parameters.top_logprobs
-            if parameters.temperature >= _MIN_TEMPERATURE:
-                draws[at] = (
-                    parameters.temperature,
-                    parameters.top_p,
-                    min(parameters.top_k or size, size),
-                    line.draw,
-                )
-            if parameters.repetition_penalty != 1:
-                unseen = sequence.ids[-1:] if sequence.unseen else ()
-                repetition.add(at, {*line.lead, *line.ids}, parameters.repetition_penalty, unseen)
-            if parameters.logit_bias or parameters.presence_penalty or parameters.frequency_penalty:
-                changes = _biases(line)
-                biases.add(at, changes, list(changes.values()))
+            if sampling.alternatives > alternatives:
+                alternatives = sampling.alternatives
+            if sampling.temperature >= _MIN_TEMPERATURE:
+                top_k = min(sampling.top_k or size, size)
+                draws[at] = sampling.temperature, sampling.top_p, top_k, sampling.min_p, line.draw
+            if sampling.repetition_penalty != 1:
+                repetition.add(at, line.text, sampling.repetition_penalty)
+                if sequence.unseen:
+                    repetition.add(at, sequence.ids[-1:], sampling.repetition_penalty, unseen=True)
+            if sampling.biases:
+                biases.add(at, *sampling.biases)
+            if sampling.presence_penalty or sampling.frequency_penalty:
+                ids, counts = np.unique(line.text[line.lead :], return_counts=True)
+                biases.add(at, ids, -sampling.presence_penalty - counts * sampling.frequency_penalty)
             if line.banned:
                 biases.add(at, line.banned, -np.inf)
             if line.forced is not None:
@@ -103,19 +100,10 @@ def _build_group(turns: list[Turn], size: int, candidates: int) -> SamplingBatch
             np.array(list(draws)),
             np.array(list(draws.values()), dtype=np.float32).T.copy(),
         )
-        group.truncates = any(top_p < 1 or top_k < size for _, top_p, top_k, _ in draws.values())
+        group.truncates = any(
+            top_p < 1 or top_k < size or min_p for _, top_p, top_k, min_p, _ in draws.values()
+        )
     return group
-
-
-def _biases(line: Line) -> dict[int, float]:
-    parameters = line.parameters
-    changes = dict(parameters.logit_bias)
-    if parameters.presence_penalty or parameters.frequency_penalty:
-        for id, count in Counter(line.ids).items():
-            changes[id] = (
-                changes.get(id, 0) - parameters.presence_penalty - count * parameters.frequency_penalty
-            )
-    return changes
 
 
 class _SparseBuilder:
@@ -123,14 +111,11 @@ class _SparseBuilder:
         self._size = size
         self._parts: list[tuple[np.ndarray, ...]] = []
 
-    def add(
-        self, line: int, ids: Collection[int], values: float | list[float], unseen: Items[int] = ()
-    ) -> None:
+    def add(self, line: int, ids: ArrayLike, values: ArrayLike, unseen: bool = False) -> None:
         """Ids outside the vocabulary, which a checkpoint's settings may name, are dropped: on a GPU, one would end
         the CUDA context for every tenant."""
-        tokens = np.fromiter(chain(ids, unseen), np.int64, len(ids) + len(unseen))
-        kept = (tokens >= 0) & (tokens < self._size)
-        kept[len(ids) :] = True
+        tokens = np.array(ids, np.int64)
+        kept = (tokens >= 0) & (tokens < self._size) | unseen
         amounts = np.full(len(tokens), values, dtype=np.float32)
         self._parts.append((np.full(len(tokens), line)[kept], tokens[kept], amounts[kept]))
 

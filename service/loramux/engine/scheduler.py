@@ -51,6 +51,8 @@ class _Tenant:
 class Scheduler:
     """For encoders, whose sequences run whole, in one step."""
 
+    can_skip = True  # whether a running sequence may sit out a step
+
     def __init__(self, step_tokens: int, adapters: AdapterPool) -> None:
         self._step_tokens, self.adapters = step_tokens, adapters
         self._tenants: dict[str, _Tenant] = {}
@@ -253,7 +255,9 @@ class PagedScheduler(Scheduler):
         chunks: list[Chunk] = []
         prefilling = []
         for tenant in tenants:
-            decodes = [Chunk(s, 1, True) for s in tenant.running if len(s.ids) - s.computed == 1]
+            decodes = [
+                Chunk(s, 1, True) for s in tenant.running if len(s.ids) - s.computed == 1 and not s.unprepared
+            ]
             chunks += decodes
             tenant.served += len(decodes) / tenant.weight
             if len(decodes) < len(tenant.running) and tenant.backlog():
@@ -365,6 +369,8 @@ class PagedScheduler(Scheduler):
 
 class PaddedScheduler(PagedScheduler):
     """For padded families, which take a prompt whole and keep their own keys and values. Pages only count them."""
+
+    can_skip = False  # It would leave its cohort, and be computed again.
 
     def _publish(self, sequence: Sequence) -> None:
         pass

@@ -31,6 +31,7 @@ class Request:
     plans: list[Plan] = field(default_factory=list)
     sequences: list["Sequence"] = field(default_factory=list)
     unfinished: int = 0
+    answer_bytes: int = 0  # as far as planning could tell
     enqueued: bool = False  # planning is over, and the loop's thread has it
     cancelled: bool = False  # its room in the queue is given back, though it may not have ended yet
     ended: bool = False
@@ -63,6 +64,7 @@ class Sequence:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     page_names: list[PageName] = field(default_factory=list)
     published: int = 0  # how many of its pages the prefix cache has been offered
+    unprepared: bool = False  # its next token waits for `StepLoop` to have time for its writer
     fresh: bool = True  # has not run since it last got its pages
     launched: bool = False  # an encoder's: the scheduler has let go of it
     finished: bool = False

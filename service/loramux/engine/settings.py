@@ -33,4 +33,6 @@ class EngineSettings:
 
     max_rank: int = 512
     max_text_characters: int = 1_000_000
+    max_request_tokens: int = 1 << 21
+    max_answer_bytes: int = 32 << 20
     stall_seconds: float = 300.0  # a step that takes longer makes the engine unhealthy

@@ -128,7 +128,7 @@ def largest_step(base: Base, form: BatchFormat, step_tokens: int, sequences: int
             read._replace(head=LANGUAGE_MODEL, reduce=reduce, next_ids=(0,) * len(read.rows))
             for read in batch.reads
         ]
-        draws = np.tile(np.array([[1], [0.5], [1], [0.5]], dtype=np.float32), len(lines))
+        draws = np.tile(np.array([[1], [0.5], [1], [0], [0.5]], dtype=np.float32), len(lines))
         rows = batch.query_starts[1:] - 1
         batch.sampling = [
             SamplingBatch([], [], rows, 0, MAX_ALTERNATIVES, drawn=lines, draws=draws, truncates=True)

@@ -6,6 +6,7 @@ that the host has not yet seen is then taken from the device's own copy: see `Ba
 
 import logging
 import time
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from loramux.engine.model_runner import ModelRunner, RunningStep
 from loramux.engine.scheduler import Scheduler
 from loramux.engine.sequence import NO_ADAPTER, Chunk, Request, Sequence
 from loramux.engine.stats import Observations
-from loramux.errors import LoramuxError, Overloaded
+from loramux.errors import InvalidAdapter, LoramuxError, Overloaded
 from loramux.jobs import Delta
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ logger = logging.getLogger(__name__)
 # What a step has for a request: a streamed token, an error that ends it, or None once all its sequences are done.
 Progress = tuple[Request, Delta | Exception | None]
 
-_NOT_FINITE = "The model's output is not finite: the adapter's weights overflow on this input."
+# A step spends about this long on each tenant's JSON schemas. Its other constrained sequences sit the step out.
+_PREPARE_SECONDS = 0.02
 
 
 @dataclass(slots=True)
@@ -49,13 +51,15 @@ class StepLoop:
         self._overlap, self._observations = overlap, observations
         self._unrecorded: _Launched | None = None
         self._recorded_at = 0.0
+        self._unprepared: dict[str, deque[Sequence]] = defaultdict(deque)  # by tenant
         self._progress: list[Progress] = []
 
     def step(self) -> list[Progress] | None:
         """None if there was nothing to do."""
+        self._prepare()
         chunks = sorted(self.scheduler.schedule(), key=lambda chunk: chunk.sequence.adapter_slot)
         earlier, self._unrecorded = self._unrecorded, None
-        if not chunks and not earlier:
+        if not (chunks or earlier or self._progress or self._unprepared):
             self._runner.release()
             return None
         launched = self._launch(chunks) if chunks else None
@@ -67,6 +71,20 @@ class StepLoop:
             self._complete(chunks, launched)
         progress, self._progress = self._progress, []
         return progress
+
+    def _prepare(self) -> None:
+        for tenant, sequences in list(self._unprepared.items()):
+            until = time.monotonic() + _PREPARE_SECONDS
+            while sequences and not (self.scheduler.can_skip and time.monotonic() > until):
+                sequence = sequences.popleft()
+                sequence.unprepared = False
+                try:
+                    if sequence.work.writer and not sequence.finished:
+                        sequence.work.writer.lines(0)
+                except LoramuxError as error:
+                    self._fail(sequence, error)
+            if not sequences:
+                del self._unprepared[tenant]
 
     def _launch(self, chunks: list[Chunk]) -> _Launched | LoramuxError:
         started = time.monotonic()
@@ -119,7 +137,7 @@ class StepLoop:
             sequence = chunks[read.chunk].sequence
             sequence.reads.append(rows)
             if not np.isfinite(rows).all():
-                self._fail(sequence, LoramuxError(_NOT_FINITE))
+                self._fail(sequence, _not_finite(sequence))
         self._record_tokens(launched, output, now)
         for sequence, _, last in chunks:
             if last and not sequence.max_length and not sequence.finished:
@@ -150,7 +168,7 @@ class StepLoop:
                 sequence.last_token_at = now
                 try:
                     if not (finite or np.isfinite(choices[start:stop]).all()):
-                        raise LoramuxError(_NOT_FINITE)
+                        raise _not_finite(sequence)
                     self._accept(sequence, rows[start:stop])
                 except Exception as error:
                     self._fail(sequence, error)
@@ -171,6 +189,9 @@ class StepLoop:
         else:
             sequence.ids[-sequence.unseen] = writer.ids[-1]
             sequence.unseen -= 1
+            if writer.prepares:
+                sequence.unprepared = True
+                self._unprepared[request.job.tenant].append(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish([sequence])
@@ -182,3 +203,12 @@ class StepLoop:
         if not sequence.finished:
             self.scheduler.finish(sequence.request.sequences)
             self._progress.append((sequence.request, error))
+
+
+def _not_finite(sequence: Sequence) -> LoramuxError:
+    if sequence.request.adapter is None:
+        return LoramuxError("The model's output is not finite on this input. Serve it with a wider `dtype`.")
+    return InvalidAdapter(
+        "The adapter's weights overflow on this input, so the model's output is not finite. Check its `lora_alpha`, "
+        "or upload an earlier checkpoint."
+    )

@@ -6,6 +6,7 @@ import numpy as np
 
 from loramux.errors import InvalidInput
 from loramux.parameters import AttentionParameters, check_range
+from loramux.tasks.budget import NUMBER_BYTES
 from loramux.tasks.inputs import encode
 from loramux.tasks.work import Model, Pass, Plan
 
@@ -22,9 +23,11 @@ def plan(text: Any, parameters: AttentionParameters, model: Model) -> Plan:
     layers, heads = model.attention_shape
     check_range("layer", parameters.layer, -layers, layers - 1)
     check_range("head", parameters.head, 0, heads - 1)
-    ids = model.vocabulary.frame(encode(text, model).ids).ids
+    ids = model.vocabulary.frame(encode(text, model, must_fit=True).ids).ids
     if len(ids) > (limit := min(MAX_TOKENS, model.window)):
         raise InvalidInput(f"The text has {len(ids)} tokens, and attention is shown for at most {limit}.")
+    model.budget.run(1, len(ids))
+    model.budget.answer(len(ids) ** 2 * NUMBER_BYTES)
 
     def finish(reads: list[np.ndarray]) -> dict[str, Any]:
         # An adapter's virtual tokens come first, and are left out.

@@ -1,11 +1,11 @@
 """Beam search, choosing as transformers does."""
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
 
-from loramux.parameters import GenerationParameters
-from loramux.tasks.rules import Rules
+from loramux.tasks.decoding import Decoding
 from loramux.tasks.work import IMPOSSIBLE, Choice, Line, Written
 from loramux.tasks.writer import SequenceWriter
 
@@ -21,13 +21,14 @@ class BeamSearch:
     """When it ends, each of `writers` is given one of the best beams, and turns it into text."""
 
     def __init__(
-        self, parameters: GenerationParameters, rules: Rules, lead: list[int], writers: list[SequenceWriter]
+        self, decoding: Decoding, ignore_eos: bool, lead: list[int], writers: list[SequenceWriter]
     ) -> None:
-        self.width = parameters.num_beams or 1
+        self.width, rules = decoding.beams, decoding.rules
         # Enough that `width` of them go on, however many end.
         self.candidates = max(2, 1 + len(rules.end_ids)) * self.width
-        self.limit, self.runs_ahead, self.done = rules.limit, False, False
-        self._parameters, self._rules, self._lead, self._writers = parameters, rules, lead, writers
+        self.limit, self.runs_ahead, self.prepares, self.done = rules.limit, False, False, False
+        self._decoding, self._rules, self._lead, self._writers = decoding, rules, lead, writers
+        self._end_ids = () if ignore_eos else rules.end_ids
         self._running = [_Beam(0.0, [], [])]
         self._finished: list[_Beam] = []  # best first, with the length penalty in their scores
 
@@ -40,32 +41,31 @@ class BeamSearch:
         return sum(writer.generated for writer in self._writers)
 
     def lines(self, ahead: int) -> list[Line]:
-        rules, lead, count = self._rules, self._lead, len(self.ids)
+        rules, sampling, count = self._rules, self._decoding.sampling, len(self.ids)
+        texts = [array("i", self._lead + beam.ids) for beam in self._running]
         return [
             Line(
-                self._parameters,
-                lead,
-                ids,
-                rules.banned(lead, ids, count),
+                sampling,
+                text,
+                len(self._lead),
+                rules.banned(text, count),
                 rules.forced(count),
-                parent=parent,
+                parent=beam.parent,
             )
-            for _, ids, _, parent in self._running
+            for text, beam in zip(texts, self._running, strict=True)
         ]
 
     def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
         scores, ids, logprobs = np.split(np.array(rows, dtype=np.float32), 3, axis=1)
         totals = scores + np.array([beam.score for beam in self._running], dtype=np.float32)[:, None]
         length = len(self.ids) + 1
-        penalty = length ** (
-            1.0 if self._parameters.length_penalty is None else self._parameters.length_penalty
-        )
-        running = []
+        exponent, early_stopping = self._decoding.length_penalty, self._decoding.early_stopping
+        running: list[_Beam] = []
         for rank, place in enumerate(
             np.argsort(-totals, axis=None, kind="stable")[: self.candidates].tolist()
         ):
             at = parent, _ = divmod(place, totals.shape[1])
-            if rank and totals[at] <= IMPOSSIBLE:
+            if len(running) == self.width or (rank and totals[at] <= IMPOSSIBLE):
                 break
             before = self._running[parent]
             beam = _Beam(
@@ -74,21 +74,20 @@ class BeamSearch:
                 [*before.logprobs, float(logprobs[at])],
                 parent,
             )
-            ends = beam.ids[-1] in self._rules.end_ids and not self._parameters.ignore_eos
-            if not ends and length < self._rules.limit:
+            if beam.ids[-1] not in self._end_ids and length < self._rules.limit:
                 running.append(beam)
             elif rank < self.width:
-                self._finished.append(beam._replace(score=beam.score / penalty))
+                self._finished.append(beam._replace(score=beam.score / length**exponent))
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[: self.width]
+        best_length = self.limit if early_stopping == "never" and exponent > 0 else length
         self.done = not running or (
             len(self._finished) == self.width
             and (
-                bool(self._parameters.early_stopping)
-                or running[0].score / penalty <= self._finished[-1].score
+                early_stopping is True or running[0].score / best_length**exponent <= self._finished[-1].score
             )
         )
         if not self.done:
-            self._running = running[: self.width]
+            self._running = running
             return []
         return [written for index in range(len(self._writers)) for written in self._write(index)]
 

@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from loramux.errors import InvalidInput
+from loramux.model_files.pooling import Pooling
 from loramux.parameters import EmbeddingParameters
-from loramux.tasks.inputs import encode, token_ids, too_long
+from loramux.tasks.budget import NUMBER_BYTES
+from loramux.tasks.inputs import check_text, encode, encode_chat, token_ids, too_long
 from loramux.tasks.work import Model, Pass, Plan
 
 QUICK = True
 NEEDS_NO_HEAD = True
+# Fewer of another tokenizer's ids than this may by chance be how this one writes some text.
+_TELLING_IDS = 32
 
 
 def serves(model: Model) -> bool:
@@ -20,25 +25,87 @@ def serves(model: Model) -> bool:
 def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
     pooling = model.pooling
     assert pooling
-    model = dataclasses.replace(model, window=min(model.window, pooling.limit))
+    vocabulary = model.vocabulary.lowercased if pooling.lowercase else model.vocabulary
+    model = dataclasses.replace(model, window=min(model.window, pooling.limit), vocabulary=vocabulary)
+    model.budget.answer(pooling.size * NUMBER_BYTES)
     if isinstance(item, list):
-        ids, frame_size = token_ids("The input", item, model), 0
+        ids, (before, after) = _own_ids(item, model, pooling), (0, 0)
     else:
-        ids, frame_size = encode(item, model).ids, model.vocabulary.frame_size()
-        if pooling.prompt or pooling.lowercase:
-            text = pooling.prompt + item
-            ids = encode(text.lower() if pooling.lowercase else text, model).ids
-    room = model.window - frame_size
-    if len(ids) > room and not parameters.truncate:
-        raise too_long(len(ids) + frame_size, model, "Shorten it, or set `truncate`.")
-    ids = ids[-room:] if parameters.truncation_direction == "left" else ids[:room]
-    ids = ids if isinstance(item, list) else model.vocabulary.frame(ids).ids
+        ids, before, after = _encode(item, model, pooling, must_fit=not parameters.truncate)
+    if (excess := len(ids) - model.window) > 0:
+        if not parameters.truncate or before + after >= model.window:
+            raise too_long(len(ids), model, "Shorten it, or set `truncate`.")
+        side = parameters.truncation_direction or ("left" if vocabulary.cuts_left else "right")
+        cut = before if side == "left" else len(ids) - after - excess
+        ids = ids[:cut] + ids[cut + excess :]
+
+    model.budget.run(1, len(ids))
+    first = 0 if isinstance(item, list) else _unpooled_tokens(model, pooling)
+    if first >= len(ids):
+        raise InvalidInput("The model's prompt leaves none of the text to embed.")
+    rows = range(first, len(ids))
+    rows = rows[:1] if pooling.modes == ["cls"] else rows[-1:] if pooling.modes == ["lasttoken"] else rows
 
     def finish(reads: list[np.ndarray]) -> list[float]:
-        vector = pooling(reads[0])
-        if pooling.normalize if parameters.normalize is None else parameters.normalize:
-            vector = vector / max(np.linalg.norm(vector), 1e-12)
-        return vector.astype(np.float32).tolist()
+        return pooling(reads[0], first, parameters.normalize).tolist()
 
-    rows: dict[tuple[str, ...], range] = {("cls",): range(1), ("lasttoken",): range(len(ids) - 1, len(ids))}
-    return Plan([Pass(ids, None, rows.get(tuple(pooling.modes), range(len(ids))))], finish)
+    return Plan([Pass(ids, None, rows)], finish)
+
+
+def _encode(text: Any, model: Model, pooling: Pooling, must_fit: bool) -> tuple[list[int], int, int]:
+    """The tokens, and how many at their start and at their end are never cut."""
+    if pooling.prompt or pooling.messages:
+        check_text(text, model)  # A prompt must not hide an empty text.
+    if not pooling.messages:
+        ids = encode(pooling.prompt + text if pooling.prompt else text, model, must_fit).ids
+        framed = model.vocabulary.frame(ids)
+        return framed.ids, framed.starts[0], len(framed.ids) - framed.starts[0] - len(ids)
+
+    def chat(content: str) -> list[int]:
+        assert pooling.messages
+        template = model.vocabulary.chat_template
+        messages = pooling.messages.of(pooling.prompt, content, template.source if template else "")
+        return encode_chat(messages, model, must_fit, pooling.messages.add_generation_prompt)
+
+    ids = chat(text)
+    if len(ids) <= model.window:
+        return ids, 0, 0
+    endings = zip(
+        chat("0")[::-1], chat("1 2 3 4")[::-1], strict=False
+    )  # The template's own is the same in both.
+    return ids, 0, next((count for count, (one, other) in enumerate(endings) if one != other), 0)
+
+
+def _unpooled_tokens(model: Model, pooling: Pooling) -> int:
+    """As sentence-transformers counts the prompt: framed alone, without a special token at its end."""
+    if pooling.pools_prompt or not pooling.prompt or pooling.messages:
+        return 0
+    ids = model.vocabulary.frame(model.vocabulary.encode(pooling.prompt).ids).ids
+    return len(ids) - (not model.vocabulary.special_ids.isdisjoint(ids[-1:]))
+
+
+def _own_ids(ids: list[Any], model: Model, pooling: Pooling) -> list[int]:
+    """Any ids give some vector, so they must show that they are this model's."""
+    well_formed = ids and all(type(id) is int and id >= 0 for id in ids)
+    if well_formed and (max(ids) >= model.embedding_rows or not _are_own(ids, model, pooling)):
+        raise InvalidInput(
+            "The token ids are not recognisably this model's own, with its special tokens. Send text instead. "
+            "With LangChain's `OpenAIEmbeddings`, set `check_embedding_ctx_length=False`."
+        )
+    return token_ids("The input", ids, model)
+
+
+def _are_own(ids: list[int], model: Model, pooling: Pooling) -> bool:
+    vocabulary = model.vocabulary
+    frame, _, (start,) = vocabulary.frame([])
+    before, after = ([], []) if pooling.messages else (frame[:start], frame[start:])
+    inner = ids[len(before) : len(ids) - len(after)]
+    if ids != before + inner + after:
+        return False
+    if before and after:
+        return True
+    inner = inner[: 8 * _TELLING_IDS]
+    # The last word may have been cut, and then be written otherwise.
+    kept = len(inner) if len(inner) < 8 * _TELLING_IDS else 4 * _TELLING_IDS
+    again = vocabulary.encode(vocabulary.decode(inner, keep_special=True)).ids
+    return again[:kept] == inner[:kept] and bool(before or after or len(inner) >= _TELLING_IDS)

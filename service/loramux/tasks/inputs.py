@@ -10,16 +10,55 @@ from loramux.errors import InvalidInput, TooLarge
 from loramux.tasks.work import Model
 from loramux.text.vocabulary import Framed
 
+# A text of this many characters for each token of the window hardly ever fits.
+_CHARACTERS_TRIED = 16
+_EMPTY = "The text is empty, or holds nothing that the model can read."
 
-def encode(text: object, model: Model) -> Encoding:
+
+def check_text(text: object, model: Model) -> str:
     if not isinstance(text, str):
         raise InvalidInput(f"Expected a text, not {'null' if text is None else type(text).__name__}.")
-    if len(text) > model.max_text_characters:
-        raise TooLarge(f"The text has {len(text)} characters, and the limit is {model.max_text_characters}.")
+    check_characters(len(text), model)
+    if not text or (text.isspace() and not len(model.vocabulary.encode(text[:100]))):
+        raise InvalidInput(_EMPTY)
+    return text
+
+
+def check_characters(count: int, model: Model) -> None:
+    if count > model.max_text_characters:
+        raise TooLarge(f"The text has {count} characters, and the limit is {model.max_text_characters}.")
+
+
+def encode(text: object, model: Model, must_fit: bool = False) -> Encoding:
+    """With `must_fit`, a text that is far longer than the window is refused without being read to its end."""
+    text, tried = check_text(text, model), _CHARACTERS_TRIED * model.window
+    if (
+        must_fit
+        and len(text) > 4 * tried
+        and (tokens := len(model.vocabulary.encode(text[:tried]))) > 2 * model.window
+    ):
+        raise too_long(f"over {tokens}", model, "Shorten it.")
     encoding = model.vocabulary.encode(text)
     if not len(encoding):
-        raise InvalidInput("The text is empty, or holds nothing that the model can read.")
+        raise InvalidInput(_EMPTY)
     return encoding
+
+
+def encode_chat(
+    messages: list[dict[str, Any]], model: Model, must_fit: bool, add_generation_prompt: bool = True
+) -> list[int]:
+    """A template writes its own special tokens."""
+    vocabulary = model.vocabulary
+    if not vocabulary.chat_template:
+        raise InvalidInput("This model has no chat template. Send it a plain prompt instead of messages.")
+    if vocabulary.control_tokens:
+        for token in vocabulary.encode(" ".join(str(each["content"]) for each in messages)).tokens:
+            if token in vocabulary.control_tokens:
+                raise InvalidInput(
+                    f"A message holds the control token {token!r}. The model's `sanitize_control_tokens` asks for "
+                    "it to be read as plain text, which is not supported."
+                )
+    return encode(vocabulary.chat_template(messages, add_generation_prompt), model, must_fit).ids
 
 
 def check_ids(name: str, ids: list[Any], model: Model) -> None:
@@ -37,18 +76,20 @@ def token_ids(name: str, ids: list[Any], model: Model) -> list[int]:
     return list(ids)
 
 
-def too_long(tokens: int, model: Model, advice: str) -> InvalidInput:
+def too_long(tokens: int | str, model: Model, advice: str) -> InvalidInput:
     return InvalidInput(f"The text has {tokens} tokens, and the model's window is {model.window}. {advice}")
 
 
 def fit(texts: list[list[int]], model: Model, truncation: str | None) -> Framed:
     """One text or a pair, framed. They are cut only by a `truncation` strategy, as transformers names them."""
-    room = model.window - model.vocabulary.frame_size(len(texts))
-    lengths = [len(text) for text in texts]
+    vocabulary, lengths = model.vocabulary, [len(text) for text in texts]
+    frame_size = vocabulary.frame_size(len(texts))
+    tokens = sum(lengths) + frame_size
+    room = (min(model.window, vocabulary.max_length) if truncation else model.window) - frame_size
     excess = sum(lengths) - room
     if excess > 0:
         if truncation is None:
-            raise too_long(model.window + excess, model, "Shorten it, or ask for truncation.")
+            raise too_long(tokens, model, "Shorten it, or ask for truncation.")
         if len(texts) == 2 and truncation == "longest_first":
             shorter = int(lengths[0] > lengths[1])
             lengths[shorter] = min(lengths[shorter], room // 2)
@@ -56,8 +97,11 @@ def fit(texts: list[list[int]], model: Model, truncation: str | None) -> Framed:
         else:
             lengths[-1 if truncation == "only_second" else 0] -= excess
         if min(lengths) < 1:
-            raise too_long(model.window + excess, model, f"Truncating with {truncation} cannot make it fit.")
-    return model.vocabulary.frame(*(text[:length] for text, length in zip(texts, lengths, strict=True)))
+            raise too_long(tokens, model, f"Truncating with {truncation} cannot make it fit.")
+        texts = [
+            text[-n:] if vocabulary.cuts_left else text[:n] for text, n in zip(texts, lengths, strict=True)
+        ]
+    return vocabulary.frame(*texts)
 
 
 def window_starts(tokens: int, room: int, overlap: int) -> range:

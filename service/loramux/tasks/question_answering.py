@@ -1,5 +1,6 @@
 """The span of a context, of any length, that answers a question."""
 
+import heapq
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 from loramux.adapters.blueprint import SPAN_FINDER
 from loramux.errors import InvalidInput
 from loramux.parameters import AnsweringParameters, Question
+from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
 from loramux.tasks.work import Model, Pass, Plan
+from loramux.text.abandonment import stop_if_abandoned
 from loramux.text.words import pieces, words
 
 _USUAL_WINDOW, _USUAL_OVERLAP = 384, 128  # tokens, as SQuAD models are trained
@@ -22,7 +25,7 @@ def serves(model: Model) -> bool:
 def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
     if not isinstance(item, Question):
         raise InvalidInput("Expected a question and its context.")
-    question, encoding = encode(item.question, model).ids, encode(item.context, model)
+    question, encoding = encode(item.question, model, must_fit=True).ids, encode(item.context, model)
     context = encoding.ids
     window = parameters.max_seq_len or min(_USUAL_WINDOW, model.window)
     if window > model.window:
@@ -35,6 +38,7 @@ def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
         )
     overlap = min(_USUAL_OVERLAP, room // 2) if parameters.doc_stride is None else parameters.doc_stride
     starts = window_starts(len(context), room, overlap)
+    model.budget.run(len(starts), window - room + min(room, len(context)))
     passes = []
     for start in starts:
         part = context[start : start + room]
@@ -50,6 +54,7 @@ def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
         best: dict[tuple[int, int], float] = {}
         nothing = 1.0
         for start, read in zip(starts, reads, strict=True):
+            stop_if_abandoned()
             begins, ends = softmax(read.T)
             nothing = min(nothing, float(begins[0] * ends[0]))
             found = set()
@@ -60,9 +65,11 @@ def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
                     found.add(span)
                     if len(found) == parameters.top_k:
                         break
+            best = dict(heapq.nlargest(parameters.top_k, best.items(), key=lambda entry: entry[1]))
         if parameters.handle_impossible_answer or not best:
             best[0, 0] = nothing
         ranked = sorted(best.items(), key=lambda entry: -entry[1])[: parameters.top_k]
+        model.budget.answer(sum(ITEM_BYTES + end - start for (start, end), _ in ranked))
         return [
             {"answer": text[start:end], "score": score, "start": start, "end": end}
             for (start, end), score in ranked

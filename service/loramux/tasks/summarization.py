@@ -15,5 +15,5 @@ def serves(model: Model) -> bool:
 def plan(text: Any, parameters: RewritingParameters, model: Model) -> Plan:
     if parameters.src_lang or parameters.tgt_lang:
         raise InvalidInput("`src_lang` and `tgt_lang` are for translation.")
-    by_task = model.generation_settings or {}
+    by_task = model.generation_settings
     return rewriting.plan_text(text, parameters, model, by_task.get("summarization", by_task[""]))

@@ -7,6 +7,7 @@ import numpy as np
 
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ClassificationParameters, TextPair
+from loramux.tasks.budget import labels_bytes
 from loramux.tasks.inputs import encode, fit, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
 
@@ -31,7 +32,11 @@ def classify(
     function: str,
 ) -> Plan:
     texts = [item.text, item.text_pair] if isinstance(item, TextPair) else [item]
-    framed = fit([encode(text, model).ids for text in texts], model, parameters.truncation)
+    model.budget.answer(labels_bytes(labels, parameters.top_k))
+    framed = fit(
+        [encode(text, model, not parameters.truncation).ids for text in texts], model, parameters.truncation
+    )
+    model.budget.run(1, len(framed.ids))
 
     def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
         logits = scores = reads[0][0]

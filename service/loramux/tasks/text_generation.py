@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
-
 from loramux.adapters.blueprint import LANGUAGE_MODEL
 from loramux.errors import InvalidInput
 from loramux.jobs import Generation
+from loramux.model_files.generation import Settings
 from loramux.parameters import Chat, GenerationParameters
 from loramux.tasks import rewriting
-from loramux.tasks.inputs import encode, token_ids, too_long
-from loramux.tasks.rules import Rules
+from loramux.tasks.decoding import choose_decoding
+from loramux.tasks.inputs import encode, encode_chat, token_ids, too_long
 from loramux.tasks.work import Model, Pass, Plan, PromptLogprobs
-from loramux.tasks.writer import make_writers
+from loramux.tasks.writer import affordable_tokens, make_writers
+
+_NO_MAX_LENGTH = 20  # what transformers has saved for a model whose author set none
 
 
 def serves(model: Model) -> bool:
@@ -20,20 +21,16 @@ def serves(model: Model) -> bool:
 
 
 def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
-    prompt = _prompt(item, model)
+    prompt, settings = _prompt(item, model, must_fit=not parameters.truncate), model.generation_settings[""]
     if parameters.truncate:
         prompt = prompt[-parameters.truncate :]
-    if model.generation_settings is not None:
+    if model.encoder_decoder:
         if len(prompt) > model.window:
             raise too_long(len(prompt), model, "Shorten it, or set `truncate`.")
-        return rewriting.plan_ids(prompt, parameters, model, model.generation_settings[""])
-    if (parameters.num_beams or 1) > 1:
-        raise InvalidInput("`num_beams` is for encoder-decoders. This model decodes greedily, or samples.")
-    limit = _new_token_limit(len(prompt), parameters, model)
-    rules = Rules(
-        limit, model.vocabulary.end_ids, parameters.min_new_tokens or 0, parameters.no_repeat_ngram_size or 0
-    )
-    writers = make_writers(prompt, rules, parameters, model, prompt)
+        return rewriting.plan_ids(prompt, parameters, model, settings)
+    limit = _new_token_limit(len(prompt), parameters, model, settings)
+    decoding = choose_decoding(parameters, settings, model, len(prompt), limit)
+    writers = make_writers(prompt, prompt, decoding, parameters, model)
 
     def finish(reads: list[Any]) -> list[Generation]:
         return [
@@ -47,23 +44,19 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
     return Plan(passes, finish, prompt_tokens=len(prompt))
 
 
-def _prompt(item: Any, model: Model) -> list[int]:
+def _prompt(item: Any, model: Model, must_fit: bool) -> list[int]:
     if isinstance(item, list):
         return token_ids("The prompt", item, model)
     if not isinstance(item, Chat):
-        return model.vocabulary.frame(encode(item, model).ids).ids
-    if not model.vocabulary.chat_template:
-        raise InvalidInput("This model has no chat template. Send it a plain prompt instead of messages.")
+        return model.vocabulary.frame(encode(item, model, must_fit).ids).ids
     if not item.messages:
         raise InvalidInput("The chat has no messages.")
-    try:
-        text = model.vocabulary.chat_template(item.messages)
-    except TemplateError as error:
-        raise InvalidInput(f"The model's chat template refused the messages: {error}") from None
-    return list(encode(text, model).ids)  # A template writes its own special tokens.
+    return encode_chat(item.messages, model, must_fit)
 
 
-def _new_token_limit(prompt_tokens: int, parameters: GenerationParameters, model: Model) -> int:
+def _new_token_limit(
+    prompt_tokens: int, parameters: GenerationParameters, model: Model, settings: Settings
+) -> int:
     room = model.window - prompt_tokens
     asked = parameters.max_new_tokens
     if room < (0 if asked == 0 else 1):
@@ -77,7 +70,9 @@ def _new_token_limit(prompt_tokens: int, parameters: GenerationParameters, model
                 f"The prompt has {prompt_tokens} tokens, so `max_length` must be more than that."
             )
     if asked is None:
-        return min(room, parameters.default_new_tokens or room)
+        length = settings.get("max_length", _NO_MAX_LENGTH)
+        own = settings.get("max_new_tokens") or (length != _NO_MAX_LENGTH and max(length - prompt_tokens, 0))
+        return min(room, own or parameters.default_new_tokens or room, affordable_tokens(parameters, model))
     if asked > room:
         raise too_long(prompt_tokens, model, f"That leaves room for {room} new tokens, not {asked}.")
     return asked

@@ -16,7 +16,7 @@ def serves(model: Model) -> bool:
 
 
 def plan(text: Any, parameters: RewritingParameters, model: Model) -> Plan:
-    by_task = model.generation_settings or {}
+    by_task = model.generation_settings
     pairs = {(found[1], found[2]): by_task[name] for name in by_task if (found := _PAIR.fullmatch(name))}
     fitting = [
         settings

@@ -1,5 +1,6 @@
 """What a task asks of the engine."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,8 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from loramux.jobs import Generation, Token
-from loramux.parameters import GenerationParameters
-from loramux.tasks.pooling import Pooling
+from loramux.model_files.generation import Settings
+from loramux.model_files.pooling import Pooling
+from loramux.tasks.budget import Budget
 from loramux.text.vocabulary import Vocabulary
 
 IMPOSSIBLE = -1e9  # the score of a token that a beam may not take
@@ -16,7 +18,7 @@ IMPOSSIBLE = -1e9  # the score of a token that a beam may not take
 
 @dataclass(frozen=True)
 class Model:
-    """A base with an adapter or without, as a task sees it."""
+    """A base with an adapter or without, as a task sees it for one request."""
 
     heads: frozenset[str]
     vocabulary: Vocabulary
@@ -25,11 +27,28 @@ class Model:
     labels: tuple[str, ...]
     problem_type: str | None
     max_text_characters: int
-    adapted: bool = False
-    pooling: Pooling | None = None  # None if it gives no embeddings
-    attention_shape: tuple[int, int] | None = None  # layers and heads; None if its weights cannot be read
-    # An encoder-decoder's own, by task. The key "" has those for any other task.
-    generation_settings: Mapping[str, Mapping[str, Any]] | None = None
+    budget: Budget
+    adapted: bool
+    encoder_decoder: bool
+    pooling: Pooling | None  # None if it gives no embeddings
+    attention_shape: tuple[int, int] | None  # layers and heads; None if its weights cannot be read
+    # The adapter's over the base's, by an encoder-decoder's own tasks. The key "" has those for any other task.
+    generation_settings: Mapping[str, Settings]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a line's next token is chosen."""
+
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    biases: tuple[np.ndarray, np.ndarray] | None  # token ids, and what is added to their logits
+    alternatives: int
 
 
 @dataclass(slots=True)
@@ -54,9 +73,9 @@ class Choice:
 class Line:
     """A text that wants its next token."""
 
-    parameters: GenerationParameters
-    lead: list[int]  # what the decoder was given: the prompt, or an encoder-decoder's start token
-    ids: list[int]  # generated so far
+    sampling: Sampling
+    text: "array[int]"  # what the decoder was given, then what it generated
+    lead: int  # how many tokens it was given: the prompt, or an encoder-decoder's start token
     banned: Sequence[int] = ()
     forced: int | None = None
     allowed: np.ndarray | None = None  # a bit for each token, lowest first, in bytes
@@ -75,6 +94,7 @@ class Writer(Protocol):
     candidates: int  # how many of the best tokens it wants for each line; 0 to be given one chosen token
     limit: int  # new tokens
     runs_ahead: bool  # whether its line can be given before the token before it is known
+    prepares: bool  # whether `lines` may be slow the first time after a token
 
     @property
     def done(self) -> bool: ...
@@ -88,7 +108,7 @@ class Writer(Protocol):
         """Tokens in its answers."""
 
     def lines(self, ahead: int) -> list[Line]:
-        """`ahead` is how many tokens were sampled and not yet accepted. The lines' `ids` lack them.
+        """`ahead` is how many tokens were sampled and not yet accepted. The lines' `text`s lack them.
 
         The lines hold good only until the next call.
         """

@@ -2,40 +2,46 @@
 
 import random
 import secrets
+from array import array
 
 import numpy as np
 
-from loramux.errors import InvalidInput
 from loramux.jobs import FinishReason, Generation, Token
 from loramux.parameters import GenerationParameters
+from loramux.tasks.budget import ITEM_BYTES
+from loramux.tasks.decoding import Decoding
 from loramux.tasks.grammar import JsonGrammar
-from loramux.tasks.inputs import check_ids
-from loramux.tasks.rules import Rules
 from loramux.tasks.work import Choice, Line, Model, Written
 from loramux.text.stream import TextStream
 from loramux.text.vocabulary import Vocabulary
 
 
+def affordable_tokens(parameters: GenerationParameters, model: Model) -> int:
+    """The most that each of an input's sequences can write, within its share of the request's answer."""
+    token_bytes = ITEM_BYTES * parameters.num_return_sequences * (1 + parameters.top_logprobs)
+    return max(
+        model.budget.max_answer_bytes // model.budget.inputs // token_bytes,
+        parameters.default_new_tokens or 1,
+    )
+
+
 def make_writers(
-    prompt: list[int], rules: Rules, parameters: GenerationParameters, model: Model, lead: list[int]
+    prompt: list[int], lead: list[int], decoding: Decoding, parameters: GenerationParameters, model: Model
 ) -> list["SequenceWriter"]:
     """One for each sequence that is asked for. `lead` is what the decoder is given before it writes."""
-    check_ids("`logit_bias`", list(parameters.logit_bias), model)
-    grammar = None
-    if parameters.json_schema is not None:
-        if parameters.min_new_tokens or parameters.no_repeat_ngram_size:
-            raise InvalidInput(
-                "A JSON schema cannot be combined with `min_new_tokens` or `no_repeat_ngram_size`."
-            )
-        grammar = JsonGrammar(parameters.json_schema, model)
+    count = parameters.num_return_sequences
+    model.budget.run(max(count, decoding.beams), len(prompt))
+    tokens = decoding.rules.limit + len(prompt) * parameters.prompt_logprobs
+    model.budget.answer(ITEM_BYTES * count * (1 + parameters.top_logprobs) * tokens)
+    grammar = None if parameters.json_schema is None else JsonGrammar(parameters.json_schema, model)
     seed = None
-    if parameters.temperature:  # JSON keeps 53 bits exactly.
+    if decoding.sampling.temperature:  # JSON keeps 53 bits exactly.
         seed = secrets.randbits(53) if parameters.seed is None else parameters.seed
     return [
         SequenceWriter(
-            prompt, lead, rules, parameters, model.vocabulary, seed, index, grammar and grammar.fork()
+            prompt, lead, decoding, parameters, model.vocabulary, seed, index, grammar and grammar.fork()
         )
-        for index in range(parameters.num_return_sequences)
+        for index in range(count)
     ]
 
 
@@ -46,29 +52,32 @@ class SequenceWriter:
         self,
         prompt: list[int],
         lead: list[int],
-        rules: Rules,
+        decoding: Decoding,
         parameters: GenerationParameters,
         vocabulary: Vocabulary,
         seed: int | None,
         index: int,
         grammar: JsonGrammar | None,
     ) -> None:
+        sampling, rules = decoding.sampling, decoding.rules
         self.parameters, self.prompt = parameters, prompt
         self.ids: list[int] = []
         self.result: Generation | None = None
-        self._lead, self._rules, self._vocabulary = lead, rules, vocabulary
+        self._rules, self._stop, self._vocabulary = rules, decoding.stop, vocabulary
         self._seed, self._grammar = seed, grammar
-        self._random = random.Random(f"{seed} {index}")  # Its own, so that neighbours cannot change its text.
-        self._draws = [self._random.random(), self._random.random()]  # for the next token, and the one after
-        self.limit = rules.limit
+        # Its own, so that neighbours cannot change its text.
+        self._random = None if seed is None else random.Random(f"{seed} {index}")
+        # For the next token, and the one after:
+        self._draws = [self._random.random(), self._random.random()] if self._random else [0.0, 0.0]
+        self.limit, self.prepares = rules.limit, grammar is not None
         self.runs_ahead = not (
-            grammar
-            or rules.no_repeat_ngram_size
-            or parameters.presence_penalty
-            or parameters.frequency_penalty
+            grammar or rules.read_text or sampling.presence_penalty or sampling.frequency_penalty
         )
-        self._line, self._constrained = Line(parameters, lead, self.ids), bool(grammar) or rules.constrain
-        self._stream = TextStream(vocabulary, lead, parameters.stop)
+        self._line, self._constrained = (
+            Line(sampling, array("i", lead), len(lead)),
+            bool(grammar) or rules.constrain,
+        )
+        self._stream = TextStream(vocabulary, lead, decoding.stop)
         self._tokens: list[Token] = []
 
     @property
@@ -84,10 +93,7 @@ class SequenceWriter:
         line.draw = self._draws[ahead]
         if self._constrained:
             written = len(self.ids) + ahead
-            line.banned, line.forced = (
-                self._rules.banned(self._lead, self.ids, written),
-                self._rules.forced(written),
-            )
+            line.banned, line.forced = self._rules.banned(line.text, written), self._rules.forced(written)
             line.allowed = self._grammar.allowed() if self._grammar else None
         return [line]
 
@@ -98,9 +104,10 @@ class SequenceWriter:
     def add(self, choice: Choice, read: np.ndarray | None) -> Token:
         vocabulary, parameters = self._vocabulary, self.parameters
         self.ids.append(choice.id)
-        if self._seed is not None:
+        self._line.text.append(choice.id)
+        if self._random:
             self._draws = [self._draws[1], self._random.random()]
-        last = len(self.ids) >= self._rules.limit
+        last, may_stop = len(self.ids) >= self._rules.limit, len(self.ids) > parameters.tokens_before_stop
         token = describe(choice, vocabulary)
         reason: FinishReason | None = None
         if choice.id in vocabulary.end_ids and (self._grammar or not parameters.ignore_eos):
@@ -108,10 +115,10 @@ class SequenceWriter:
                 self._stream.flush(),
                 "length" if last and self._rules.last is not None else "eos_token",
             )
-        elif token.special and token.piece.decode() in parameters.stop:
+        elif may_stop and token.special and token.piece.decode() in self._stop:
             token.text, reason = self._stream.flush(), "stop_sequence"
         else:
-            token.text = self._stream.add(choice.id, last)
+            token.text = self._stream.add(choice.id, last, may_stop)
             reason = "stop_sequence" if self._stream.stopped else "length" if last else None
             if self._grammar:
                 self._grammar.accept(choice.id)

@@ -6,6 +6,7 @@ import numpy as np
 
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ZeroShotParameters
+from loramux.tasks.budget import labels_bytes
 from loramux.tasks.inputs import encode, fit, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
 
@@ -15,11 +16,14 @@ def serves(model: Model) -> bool:
 
 
 def plan(text: Any, parameters: ZeroShotParameters, model: Model) -> Plan:
-    premise, labels = encode(text, model).ids, parameters.candidate_labels
+    labels = parameters.candidate_labels
+    model.budget.answer(labels_bytes(labels))
+    premise = encode(text, model, not parameters.truncation).ids
     passes = []
     for label in labels:
-        hypothesis = encode(parameters.hypothesis_template.replace("{}", label), model).ids
+        hypothesis = encode(parameters.hypothesis_template.replace("{}", label), model, must_fit=True).ids
         framed = fit([premise, hypothesis], model, "only_first" if parameters.truncation else None)
+        model.budget.run(1, len(framed.ids))
         passes.append(Pass(framed.ids, SEQUENCE_CLASSIFIER, rows=None, type_ids=framed.type_ids))
 
     def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:

@@ -1,52 +1,48 @@
-"""A tenant's chat template. Jinja's sandbox stops it from reaching Python, but not from looping or from
-filling memory, so it runs in a child process that can be killed."""
+"""A child process for a tenant's work that could loop or fill memory, and that only killing can stop."""
 
 import json
 import select
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from loramux.errors import InvalidInput
+from loramux.text.abandonment import is_abandoned, stop_if_abandoned
 
-CPU_SECONDS = 2.0
 _WALL_SECONDS = 60.0
+_POLL_SECONDS = 0.02
 _idle: list["subprocess.Popen[bytes]"] = []  # They end when this process does, on reading end of file.
 
 
-@dataclass(frozen=True)
-class SandboxedTemplate:
-    source: str
-    special_tokens: dict[str, str]
-
-    def __call__(self, messages: list[dict[str, str]]) -> str:
-        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-        answer = _ask(json.dumps([self.source, variables | self.special_tokens]))
-        if "error" in answer:
-            raise InvalidInput(f"The adapter's chat template failed: {answer['error']}")
-        return answer["text"]
+class Failed(Exception):
+    """The message says why, in a few words."""
 
 
-def _ask(question: str) -> dict[str, str]:
+def run(cpu_seconds: float, function: str, *arguments: Any) -> str:
+    """Calls one of `sandbox_worker.FUNCTIONS`."""
     worker = _worker()
     assert worker.stdin and worker.stdout
     process = psutil.Process(worker.pid)
-    cpu_limit, wall_limit = sum(process.cpu_times()[:2]) + CPU_SECONDS, time.monotonic() + _WALL_SECONDS
-    worker.stdin.write(question.encode() + b"\n")
+    cpu_limit, wall_limit = sum(process.cpu_times()[:2]) + cpu_seconds, time.monotonic() + _WALL_SECONDS
+    worker.stdin.write(json.dumps([function, arguments]).encode() + b"\n")
     worker.stdin.flush()
-    while sum(process.cpu_times()[:2]) < cpu_limit and time.monotonic() < wall_limit:
-        if select.select([worker.stdout], [], [], 0.1)[0]:
-            if not (line := worker.stdout.readline()):
-                break
+    while not select.select([worker.stdout], [], [], _POLL_SECONDS)[0]:
+        if is_abandoned() or sum(process.cpu_times()[:2]) > cpu_limit or time.monotonic() > wall_limit:
+            break
+    else:
+        if line := worker.stdout.readline():
             _idle.append(worker)
-            return dict(json.loads(line))
+            answer = json.loads(line)
+            if "error" in answer:
+                raise Failed(answer["error"])
+            return answer["text"]
     worker.kill()
     worker.communicate()
-    return {"error": f"it ran for more than {CPU_SECONDS:g} seconds, or out of memory"}
+    stop_if_abandoned()
+    raise Failed(f"it ran for more than {cpu_seconds:g} seconds, or out of memory")
 
 
 def _worker() -> "subprocess.Popen[bytes]":
@@ -54,7 +50,7 @@ def _worker() -> "subprocess.Popen[bytes]":
         while (worker := _idle.pop()).poll() is not None:
             worker.communicate()
     except IndexError:
-        script = Path(__file__).with_name("template_worker.py")
+        script = Path(__file__).with_name("sandbox_worker.py")
         worker = subprocess.Popen(
             [sys.executable, "-P", script],
             stdin=subprocess.PIPE,

@@ -21,14 +21,15 @@ class TextStream:
         self._held = ""
         self.stopped = False
 
-    def add(self, token_id: int, last: bool = False) -> str:
+    def add(self, token_id: int, last: bool = False, may_stop: bool = True) -> str:
+        """Without `may_stop`, a stop string that ends in this token is ordinary text."""
         if token_id in self._vocabulary.special_ids:
             return self._release("", last)
         text = self._decode(self._vocabulary.piece(token_id))
         if self._at_start and text.startswith(" "):  # Some tokenizers put a space before the first word.
             text = self._vocabulary.decode([token_id])
         self._at_start = False
-        return self._release(text, last) if self._stops else text
+        return self._release(text, last, may_stop) if self._stops else text
 
     def flush(self) -> str:
         return self._release("", last=True)
@@ -39,9 +40,11 @@ class TextStream:
         self._unfinished = data[used:]
         return text
 
-    def _release(self, new: str, last: bool) -> str:
+    def _release(self, new: str, last: bool, may_stop: bool = False) -> str:
         text = self._held + new
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        # Only one that ends in the new text counts.
+        places = (text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stops)
+        if may_stop and (found := [at for at in places if at >= 0]):
             self.stopped, self._held = True, ""
             return text[: min(found)]
         starts = () if last or not self._stops else range(len(text))

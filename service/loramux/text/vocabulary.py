@@ -1,20 +1,20 @@
 """A tokenizer that any number of threads can share."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, normalizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from loramux.errors import InvalidInput
+from loramux.text.templates import ChatTemplate
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _LONG_TEXT_CHARACTERS = 2000
-
-ChatTemplate = Callable[[list[dict[str, str]]], str]
 
 
 class Framed(NamedTuple):
@@ -25,7 +25,7 @@ class Framed(NamedTuple):
     starts: list[int]  # where each text's tokens start
 
 
-@dataclass(eq=False)
+@dataclass
 class Vocabulary:
     """The tokenizer is never changed: setting its truncation per call is what makes sharing one fail."""
 
@@ -33,10 +33,11 @@ class Vocabulary:
     special_tokens: dict[str, str]  # by role, such as "mask_token"
     end_ids: frozenset[int]  # what ends a generation
     chat_template: ChatTemplate | None = None
-    chat_template_source: str | None = None
-    _pieces: dict[int, bytes] = field(
-        default_factory=dict, init=False, repr=False
-    )  # those that were asked for
+    max_length: int = 1 << 30  # tokens that truncation keeps, unless the window is shorter
+    cuts_left: bool = False  # truncation keeps a text's end
+    has_type_ids: bool = True  # the model is told which of a pair's texts each token is from
+    control_tokens: frozenset[str] = frozenset()  # what transformers would not read as tokens in a message
+    _pieces: dict[int, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)  # a cache
 
     def encode(self, text: str) -> Encoding:
         """Without special tokens. Offsets count the text's code points."""
@@ -60,11 +61,17 @@ class Vocabulary:
             if text is not None:
                 framed.starts.append(len(framed.ids))
             framed.ids.extend(ids)
-            framed.type_ids.extend([type_id] * len(ids))
+            framed.type_ids.extend([type_id * self.has_type_ids] * len(ids))
         return framed
 
     def frame_size(self, texts: int = 1) -> int:
         return len(self._templates[texts - 1]) - texts
+
+    def frames_each_text_once(self) -> bool:
+        """`frame` counts on it."""
+        lengths = (len(self.tokenizer.encode(*["a"] * texts)) - texts * len(self._word) for texts in (1, 2))
+        places = [[text for text, _, _ in template if text is not None] for template in self._templates]
+        return places == [[0], [0, 1]] and list(lengths) == [self.frame_size(1), self.frame_size(2)]
 
     def piece(self, token_id: int) -> bytes:
         """The token's own bytes, which may be part of a character."""
@@ -93,7 +100,17 @@ class Vocabulary:
     def grammar_tokenizer(self) -> Any:
         import llguidance  # Only constrained generation needs it.
 
-        return llguidance.LLTokenizer(self.tokenizer.to_str(), eos_token=min(self.end_ids))
+        return llguidance.LLTokenizer(self.tokenizer.to_str(), eos_token=sorted(self.end_ids))
+
+    @functools.cached_property
+    def lowercased(self) -> "Vocabulary":
+        """Special tokens keep their case."""
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        tokenizer.model = self.tokenizer.model
+        tokenizer.encode_special_tokens = self.tokenizer.encode_special_tokens
+        steps = [normalizers.Lowercase(), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        return dataclasses.replace(self, tokenizer=tokenizer)
 
     @functools.cached_property
     def _word(self) -> list[int]:

@@ -19,14 +19,16 @@ class Piece(NamedTuple):
 
 def pieces(text: str, encoding: Encoding) -> list[Piece]:
     """The tokens that cover visible text, without spaces at their edges."""
-    found = []
+    found, last = [], range(0)
     for token, (start, end) in enumerate(encoding.offsets):
         covered = text[start:end]
         if stripped := covered.strip():
             start += len(covered) - len(covered.lstrip())
-            attached = _ATTACHED.match(text, start + len(stripped))  # A normalizer may have dropped accents.
-            assert attached
-            found.append(Piece(token, start, attached.end()))
+            if (end := start + len(stripped)) not in last:  # Each run of marks is scanned once.
+                attached = _ATTACHED.match(text, end)  # A normalizer may have dropped accents.
+                assert attached
+                last = range(end, attached.end() + 1)
+            found.append(Piece(token, start, last[-1]))
     return found
 
 

@@ -4,19 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from loramux import adapter_names
+from loramux.adapter_names import CONFIG
 from loramux.errors import InvalidAdapter
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the first one present wins
-OPTIONAL = (
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "loramux.json",
-)
+WEIGHTS = (adapter_names.WEIGHTS, adapter_names.PICKLED_WEIGHTS)  # the first one present wins
+OPTIONAL = (adapter_names.MODEL_CONFIG, *adapter_names.SETTINGS_FILES, "loramux.json")
 ADAPTER_FILE_NAMES = (CONFIG, *WEIGHTS, *OPTIONAL)
 BOOKKEEPING = frozenset({"__MACOSX", ".DS_Store", "Thumbs.db", ".git", ".ipynb_checkpoints"})
 
@@ -41,7 +34,8 @@ _CHARACTERS_SHOWN = 120
 
 
 def select(paths: Iterable[PurePosixPath]) -> dict[str, PurePosixPath]:
-    """Map the name of each file the adapter needs to its place among `paths`, which are relative."""
+    """Map each file that the adapter needs, by its path in the adapter's folder,
+    to its place among `paths`, which are relative."""
     listed = [path for path in paths if not is_bookkeeping(path)]
     present = set(listed)
     folder = _adapter_folder(listed)

@@ -1,4 +1,4 @@
-"""Turns a folder or an archive into a flat folder of the adapter's own files."""
+"""Turns a folder or an archive into a folder of the adapter's own files."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import struct
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from loramux.errors import InvalidAdapter, TooLarge
@@ -35,7 +35,7 @@ _DAMAGE = (
 
 
 def gather(staged: Path, destination: Path, max_bytes: int) -> None:
-    """Put the adapter's own files, flat, in `destination`.
+    """Put the adapter's own files in `destination`.
 
     `staged` holds a folder's files or one archive, and is not changed. Raises `InvalidAdapter` or
     `TooLarge`, and then leaves no file in `destination`.
@@ -54,7 +54,7 @@ def gather(staged: Path, destination: Path, max_bytes: int) -> None:
         raise TooLarge(f"The adapter's files hold {size:,} bytes, and the limit is {max_bytes:,}.")
     with _all_or_nothing(destination):
         for name, path in chosen.items():
-            shutil.copyfile(staged / path, destination / name)
+            shutil.copyfile(staged / path, _place(destination, name))
 
 
 def adapter_files(folder: Path) -> dict[str, Path]:
@@ -63,14 +63,14 @@ def adapter_files(folder: Path) -> dict[str, Path]:
 
 
 def unpack(archive: Path, destination: Path, max_bytes: int) -> None:
-    """Put the adapter's own files from a zip or tar, flat, in `destination`."""
+    """Put the adapter's own files from a zip or tar in `destination`."""
     with ZipSource(archive) as source, _all_or_nothing(destination):
         with _refusing_damage():
             entries = _entries(source, archive.name, max_bytes)
-        chosen = set(select(entry.path for entry in entries).values())
+        names = {path: name for name, path in select(entry.path for entry in entries).items()}
         for entry in entries:  # in the archive's order, because a compressed tar only reads forwards
-            if entry.path in chosen:
-                with (destination / entry.path.name).open("wb") as file:
+            if entry.path in names:
+                with _place(destination, names[entry.path]).open("wb") as file:
                     file.writelines(_checked_chunks(entry))
 
 
@@ -78,9 +78,21 @@ def replace_adapter(source: Path, folder: Path) -> None:
     """Move an adapter's files into `folder`, and remove those of an older one that would mix with them."""
     for name in ADAPTER_FILE_NAMES:
         if (source / name).exists():
-            (source / name).replace(folder / name)
+            (source / name).replace(_place(folder, name))
         else:
-            (folder / name).unlink(missing_ok=True)
+            _remove(folder, name)
+
+
+def _place(folder: Path, name: str) -> Path:
+    (folder / name).parent.mkdir(exist_ok=True)
+    return folder / name
+
+
+def _remove(folder: Path, name: str) -> None:
+    (folder / name).unlink(missing_ok=True)
+    if "/" in name:
+        with suppress(OSError):  # It holds other files, or is not there.
+            (folder / name).parent.rmdir()
 
 
 def _entries(source: ZipSource, name: str, max_bytes: int) -> list[Entry]:
@@ -149,5 +161,5 @@ def _all_or_nothing(destination: Path) -> Iterator[None]:
         yield
     except BaseException:
         for name in ADAPTER_FILE_NAMES:
-            (destination / name).unlink(missing_ok=True)
+            _remove(destination, name)
         raise

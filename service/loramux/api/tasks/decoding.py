@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
 
-from loramux.api.generation import SamplingOptions, checked_schema, finite_logprob
+from loramux.api.generation import SamplingOptions, asks_for_sampling, checked_schema, finite_logprob
 from loramux.api.tasks.base import Stream
 from loramux.api.wire import Ignored, Int32, Only, Wire, given
 from loramux.jobs import Delta, FinishReason, Generation, Token
@@ -27,14 +27,14 @@ class Grammar(Wire):
 
 class DecodingOptions(SamplingOptions):
     max_new_tokens: Int32 | None = None
-    """Default 256, or what fits in the window. An encoder-decoder has its checkpoint's own limit."""
+    """Default the model's own limit, or else 256, and at most what fits in the window."""
     min_new_tokens: Int32 | None = None
     """The end token is barred until the answer has this many."""
     max_length: Int32 | None = None
     """The limit for prompt and answer together. On an encoder-decoder, for the start token and the answer."""
     num_return_sequences: Int32 | None = None
     do_sample: bool | None = None
-    """By default, true if `temperature`, `top_k`, `top_p`, or several sequences without beams are asked for."""
+    """Default true with `temperature`, `top_k`, `top_p`, `min_p`, or several sequences. Else the model's own."""
     no_repeat_ngram_size: Int32 | None = None
     """No run of this many tokens comes twice. 0 turns it off."""
     num_beams: Int32 | None = None
@@ -64,7 +64,6 @@ PLAIN_OPTIONS = (
     "min_new_tokens",
     "max_length",
     "num_return_sequences",
-    "temperature",
     "no_repeat_ngram_size",
     "num_beams",
     "length_penalty",
@@ -76,12 +75,9 @@ def choose_decoding(do_sample: bool | None, stream: bool, arguments: dict[str, A
     """`arguments` holds only what the caller gave."""
     if stream:
         check_range("max_new_tokens", arguments.get("max_new_tokens"), 1)
-    if do_sample is None:
-        asked = not arguments.keys().isdisjoint(("temperature", "top_k", "top_p"))
-        several = arguments.get("num_return_sequences", 1) > 1
-        do_sample = asked or (several and arguments.get("num_beams", 1) == 1)
-    temperature = arguments.pop("temperature", 1.0)
-    return GenerationParameters(temperature=temperature if do_sample else 0.0, **arguments)
+    if do_sample is None and asks_for_sampling(arguments):
+        do_sample = True
+    return GenerationParameters(do_sample=do_sample, **arguments)
 
 
 class GeneratedToken(BaseModel):

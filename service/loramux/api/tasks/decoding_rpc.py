@@ -9,21 +9,31 @@ from loramux.api.tasks.base import optional
 from loramux.api.tasks.decoding import PLAIN_OPTIONS, choose_decoding, show_token, show_tokens
 from loramux.api.wire import given
 from loramux.jobs import Delta, Generation, Token
-from loramux.parameters import GenerationParameters
+from loramux.parameters import GenerationParameters, check_biases
 
-_OPTIONAL_FIELDS = (*PLAIN_OPTIONS, "truncate", "top_k", "top_p", "seed", "repetition_penalty")
+_OPTIONAL_FIELDS = (
+    *PLAIN_OPTIONS,
+    "truncate",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    "repetition_penalty",
+)
 
 
 def generation_parameters(request: Any) -> GenerationParameters:
     """From any request that has `max_new_tokens` and `parameters`."""
     options = request.parameters
+    check_biases(len(options.logit_bias))
     arguments = given(
         **{name: optional(options, name) for name in _OPTIONAL_FIELDS},
         max_new_tokens=optional(request, "max_new_tokens"),
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         logit_bias=dict(options.logit_bias),
-        stop=list(options.stop),
+        stop=list(options.stop) or None,
         ignore_eos=options.ignore_eos,
         top_logprobs=options.top_n_tokens,
         prompt_logprobs=options.decoder_input_details,

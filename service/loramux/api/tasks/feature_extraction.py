@@ -13,7 +13,7 @@ class EmbeddingOptions(Wire):
     truncate: bool | None = None
     """Cuts a text that is longer than the window, which is otherwise refused."""
     truncation_direction: Literal["left", "right"] | None = None
-    """The side that is cut. Default `right`."""
+    """The side that is cut. Default the tokenizer's own, which is usually `right`."""
 
     def for_engine(self, **defaults: Any) -> EmbeddingParameters:
         options = given(**{name: getattr(self, name) for name in EmbeddingOptions.model_fields})

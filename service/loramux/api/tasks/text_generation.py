@@ -12,7 +12,7 @@ from loramux.api.wire import Int32, Items, Only
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation
-from loramux.parameters import Chat
+from loramux.parameters import MAX_MESSAGES, Chat, check_range
 from loramux.v1 import inference_pb2
 
 
@@ -86,6 +86,7 @@ _RpcRequest = inference_pb2.GenerateRequest | inference_pb2.GenerateStreamReques
 def _rpc_input(request: _RpcRequest) -> str | list[int] | Chat:
     if bool(request.prompt) + bool(request.messages) + bool(request.prompt_token_ids) != 1:
         raise InvalidInput("Give exactly one of `prompt`, `messages` and `prompt_token_ids`, and not empty.")
+    check_range("the number of `messages`", len(request.messages), 0, MAX_MESSAGES)
     for index, message in enumerate(request.messages):
         if message.role not in ("system", "user", "assistant"):
             raise InvalidInput(f"`messages[{index}].role` must be 'system', 'user' or 'assistant'.")

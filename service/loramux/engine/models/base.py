@@ -1,8 +1,8 @@
 """Loading a checkpoint as a base: a quantized backbone, its heads and its tokenizer."""
 
+import logging
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import transformers
@@ -23,8 +23,11 @@ from loramux.engine.models.packed import PackedBackbone
 from loramux.engine.models.sample_text import SAMPLE_TEXT
 from loramux.engine.resources import choose_quantization
 from loramux.engine.settings import EngineSettings
-from loramux.errors import StartupError
-from loramux.tasks.pooling import Pooling, read_pooling
+from loramux.errors import InvalidModelFile, StartupError
+from loramux.model_files.generation import Settings
+from loramux.model_files.pooling import Pooling, read_pooling
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Base:
     blueprint: Blueprint
     quantization: str
     pooling: Pooling | None  # None if it gives no embeddings
-    generation_settings: dict[str, dict[str, Any]] | None  # an encoder-decoder's
+    generation_settings: dict[str, Settings]  # as `Model.generation_settings`
 
     @property
     def backend(self) -> Backend:
@@ -74,7 +77,7 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
         empty = transformers.AutoModel.from_config(config, trust_remote_code=False)
     stored = pretrained.stored_quantization(config)
     quantization = choose_quantization(settings, stored, empty, packed and shape is Shape.DECODER, backend)
-    vocabulary, tokenizer_limit = pretrained.load_tokenizer(checkpoint, config)
+    vocabulary, tokenizers = pretrained.load_tokenizer(checkpoint, config)
 
     model, report = pretrained.load_model(transformers.AutoModel, checkpoint, config)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
@@ -84,7 +87,7 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
     digest = kinds.table_digest(model.get_input_embeddings().weight)
     backbone = (PackedBackbone if packed else PaddedBackbone)(model, shape, quantization, backend)
 
-    window = families.window_of(config, tokenizer_limit, backbone.padding_position)
+    window = families.window_of(config, vocabulary.max_length, backbone.padding_position)
     text = vocabulary.encode(SAMPLE_TEXT).ids[: min(window, 1024) - vocabulary.frame_size()]
     sample = backbone.calibrate(vocabulary.frame(text).ids)
     short_texts = [vocabulary.frame(text[:length]).ids for length in (7, 12, 9)]
@@ -111,15 +114,26 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
         takes_prompt=takes_prompt,
         encoder_decoder=shape is Shape.ENCODER_DECODER,
         window=window,
+        hidden_size=config.hidden_size,
         vocabulary=vocabulary,
+        tokenizers=tokenizers,
         labels=tuple(str(config.id2label[index]) for index in range(config.num_labels)),
         problem_type=config.problem_type,
     )
+    pooling = _pooling(checkpoint, blueprint, shape)
+    generation = pretrained.generation_settings(checkpoint, config, shape)
+    return Base(backbone, heads, blueprint, quantization, pooling, generation)
+
+
+def _pooling(checkpoint: Checkpoint, blueprint: Blueprint, shape: Shape) -> Pooling | None:
     if shape is Shape.ENCODER_DECODER:
-        generation = pretrained.generation_settings(checkpoint, config)
-        return Base(backbone, heads, blueprint, quantization, None, generation)
-    pooling = read_pooling(checkpoint.path, shape is Shape.DECODER, tokenizer_limit)
-    return Base(backbone, heads, blueprint, quantization, pooling, None)
+        return None
+    try:
+        pooling = read_pooling(checkpoint.path, blueprint.hidden_size, blueprint.vocabulary.max_length)
+    except InvalidModelFile as reason:
+        logger.warning("%s does not serve feature-extraction. %s", blueprint.name, reason)
+        return None
+    return pooling or Pooling(["lasttoken" if shape is Shape.DECODER else "mean"], blueprint.hidden_size)
 
 
 def _require_close(error: float, name: str, quantization: str, backend: Backend) -> None:

@@ -65,10 +65,11 @@ def decoder_start(config: Any) -> int:
     return config.pad_token_id if start is None else start
 
 
-def pooled_row(config: Any, shape: Shape, ids: Sequence[int]) -> int | None:
-    """The row that transformers' classifier reads, or None if it reads the mean of all."""
+def pooled_row(config: Any, shape: Shape, ids: Sequence[int], pad_id: int | None = None) -> int | None:
+    """The row that transformers' classifier reads, or None if it reads the mean of all. `pad_id` is an adapter's."""
     if shape is Shape.DECODER:
-        return max((row for row, id in enumerate(ids) if id != config.pad_token_id), default=0)
+        pad_id = config.pad_token_id if pad_id is None else pad_id
+        return max((row for row, id in enumerate(ids) if id != pad_id), default=0)
     if shape is Shape.ENCODER_DECODER:
         return max((row for row, id in enumerate(ids) if id == config.eos_token_id), default=len(ids) - 1)
     return None if getattr(config, "classifier_pooling", None) == "mean" else 0

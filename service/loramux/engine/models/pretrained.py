@@ -1,31 +1,28 @@
 """A checkpoint's files, read by transformers. Code that comes with a checkpoint never runs."""
 
 import copy
-import functools
 import importlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer
 
+from loramux.adapters.tokenizer import AdapterTokenizers
 from loramux.engine.models.checkpoint import Checkpoint
-from loramux.engine.models.families import decoder_start
+from loramux.engine.models.families import Shape, decoder_start
 from loramux.engine.models.layers import is_plain_linear
 from loramux.errors import StartupError
-from loramux.saved_json import read_saved_json
+from loramux.model_files import generation
+from loramux.model_files.reading import read_json
+from loramux.model_files.tokenizer import vocabulary_of
+from loramux.text.templates import TrustedTemplate
 from loramux.text.vocabulary import Vocabulary
-
-
-class LoadedTokenizer(NamedTuple):
-    vocabulary: Vocabulary
-    limit: int  # tokens; huge if the files state none
 
 
 def load_config(checkpoint: Checkpoint, model: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    saved = read_saved_json(checkpoint.path / "config.json")
+    saved = read_json(checkpoint.path / "config.json")
     if saved.get("auto_map") and saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise StartupError(f"{model} needs code of its own (`trust_remote_code`), which is never run.")
     method = (saved.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
@@ -70,39 +67,36 @@ def _float_layers(model_class: Any, checkpoint: Checkpoint, config: Any) -> list
     ]
 
 
-def load_tokenizer(checkpoint: Checkpoint, config: Any) -> LoadedTokenizer:
+def load_tokenizer(checkpoint: Checkpoint, config: Any) -> tuple[Vocabulary, AdapterTokenizers]:
     loaded = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=False)
     if not hasattr(loaded, "backend_tokenizer"):
         raise StartupError(f"{checkpoint.path} has a tokenizer that the tokenizers library cannot run.")
-    tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    if tokenizer.get_vocab_size() <= len(loaded.all_special_ids) + 1:
+    if loaded.backend_tokenizer.get_vocab_size() <= len(loaded.all_special_ids) + 1:
         raise StartupError(f"{checkpoint.path} has no tokenizer files. Save the tokenizer beside the model.")
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    ends = _general_settings(checkpoint).get("eos_token_id", getattr(config, "eos_token_id", None))
-    ends = loaded.eos_token_id if ends is None else ends
-    source = loaded.get_chat_template() if loaded.chat_template else None
-    template = functools.partial(loaded.apply_chat_template, tokenize=False, add_generation_prompt=True)
-    vocabulary = Vocabulary(
-        tokenizer,
-        {role: token for role, token in loaded.special_tokens_map.items() if isinstance(token, str)},
-        frozenset(ends if isinstance(ends, list) else [] if ends is None else [ends]),
-        template if source else None,
-        source,
-    )
-    return LoadedTokenizer(vocabulary, int(loaded.model_max_length))
+    named = _saved_settings(checkpoint).get("eos_token_id"), getattr(config, "eos_token_id", None)
+    ends = next((ids for ids in named if ids is not None), loaded.eos_token_id)
+    template = TrustedTemplate(loaded.get_chat_template(), loaded) if loaded.chat_template else None
+    vocabulary = vocabulary_of(loaded, generation.as_list(ends), template)
+    return vocabulary, AdapterTokenizers(vocabulary, loaded, config)
 
 
-def generation_settings(checkpoint: Checkpoint, config: Any) -> dict[str, dict[str, Any]]:
-    """An encoder-decoder's, by the task names of its config. The key "" has those for any other task."""
-    general = {"decoder_start_token_id": decoder_start(config)} | _general_settings(checkpoint)
-    by_task = read_saved_json(checkpoint.path / "config.json").get("task_specific_params") or {}
-    return {"": general} | {task: general | settings for task, settings in by_task.items()}
+def generation_settings(checkpoint: Checkpoint, config: Any, shape: Shape) -> dict[str, generation.Settings]:
+    """By the task names of an encoder-decoder's config. The key "" has those for any other task."""
+    if shape is Shape.ENCODER:
+        return {}
+    general = generation.read_settings(_saved_settings(checkpoint))
+    if shape is Shape.DECODER:
+        return {"": general}
+    saved = read_json(checkpoint.path / "config.json")
+    prefix, by_task = saved.get("prefix"), saved.get("task_specific_params") or {}
+    general = {"decoder_start_token_id": decoder_start(config), "prefix": prefix} | general
+    return {"": general} | {
+        task: generation.overlay(general, generation.read_settings(own, "config.json"))
+        | {"prefix": own.get("prefix", prefix)}
+        for task, own in by_task.items()
+    }
 
 
-def _general_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def _saved_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Older checkpoints keep them in config.json."""
-    saved = read_saved_json(checkpoint.path / "generation_config.json") or read_saved_json(
-        checkpoint.path / "config.json"
-    )
-    return {name: value for name, value in saved.items() if value is not None}
+    return read_json(checkpoint.path / generation.FILE) or read_json(checkpoint.path / "config.json")

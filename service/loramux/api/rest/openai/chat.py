@@ -11,7 +11,7 @@ from loramux.api.wire import Ignored, Int32, Items, Only, Wire, given
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Delta, Generation, Token
-from loramux.parameters import Chat, check_range
+from loramux.parameters import MAX_MESSAGES, Chat, check_range
 
 
 class TextPart(Wire):
@@ -21,7 +21,7 @@ class TextPart(Wire):
 
 class ChatMessage(Wire):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[TextPart]
+    content: str | Annotated[Items[TextPart], Field(max_length=MAX_MESSAGES)]
     """Parts are joined with newlines."""
     name: str | None = None
     tool_calls: Annotated[Any, Only([])] = None
@@ -35,7 +35,7 @@ class ChatMessage(Wire):
 
 
 class ChatRequest(shared.OpenAIRequest):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Int32 | None = None
     """Default all that fits in the window. It wins over `max_tokens`."""
     logprobs: bool | None = None

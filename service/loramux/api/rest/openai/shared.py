@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from loramux.api.generation import SamplingOptions, TokenIds, checked_schema
+from loramux.api.generation import SamplingOptions, TokenIds, asks_for_sampling, checked_schema
 from loramux.api.tasks.base import JobRequest
 from loramux.api.wire import Ignored, Int32, Items, Wire, given
 from loramux.errors import InvalidInput
@@ -54,7 +54,7 @@ class OpenAIRequest(JobRequest, SamplingOptions):
     model: str
     max_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
-    """The end token is barred until the answer has this many."""
+    """Neither the end token nor a stop string ends the answer until it has this many."""
     n: Int32 | None = None
     response_format: ResponseFormat | None = None
     stream: bool | None = None
@@ -65,12 +65,14 @@ class OpenAIRequest(JobRequest, SamplingOptions):
     def generation_parameters(self, **more: Any) -> GenerationParameters:
         check_range("n", self.n, 1, MAX_SEQUENCES)
         check_range("min_tokens", self.min_tokens, 0)
+        arguments = self.shared_parameters() | given(
+            num_return_sequences=self.n, min_new_tokens=self.min_tokens, tokens_before_stop=self.min_tokens
+        )
         return GenerationParameters(
-            temperature=1.0 if self.temperature is None else self.temperature,
+            do_sample=asks_for_sampling(arguments) or None,
+            samples_by_default=True,
             json_schema=self.response_format.as_schema() if self.response_format else None,
-            **self.shared_parameters()
-            | given(num_return_sequences=self.n, min_new_tokens=self.min_tokens)
-            | more,
+            **arguments | more,
         )
 
     def chunk_heading(self, prefix: str, kind: str, model: str) -> dict[str, Any]:

@@ -1,16 +1,18 @@
-"""Renders tenants' chat templates, a JSON line at a time, in a process of bounded memory.
+"""The sandbox's child process. It answers a JSON line at a time, in bounded memory.
 
 Run as a script. It imports nothing of the package, so that it starts quickly and stays small.
 """
 
 import datetime
+import functools
 import json
 import re
 import resource
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MEMORY_BYTES = 512 << 20
@@ -25,8 +27,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+@functools.lru_cache(64)
+def _template(source: str) -> Template:
     # The settings and helpers that transformers gives a template.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -35,18 +37,40 @@ def main() -> None:
     environment.globals.update(
         raise_exception=_refuse, strftime_now=lambda f: datetime.datetime.now().strftime(f)
     )
-    templates: dict[str, Any] = {}
+    # `generation` blocks only mark the text to train on.
+    return environment.from_string(
+        re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
+    )
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    return _template(source).render(variables)
+
+
+def try_grammar(grammar: str) -> str:
+    """Compiles it for a vocabulary of single bytes, and gives llguidance's complaint, if any."""
+    import llguidance
+
+    return llguidance.LLMatcher(_byte_tokenizer(), grammar, log_level=0).get_error()[:1000]
+
+
+@functools.cache
+def _byte_tokenizer() -> Any:
+    import llguidance
+
+    return llguidance.LLTokenizer("byte")
+
+
+FUNCTIONS: dict[str, Callable[..., str]] = {"render": render, "try_grammar": try_grammar}
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     print("ready", flush=True)
     for line in sys.stdin:
-        source, variables = json.loads(line)
+        function, arguments = json.loads(line)
         try:
-            if source not in templates:
-                if len(templates) >= 64:
-                    templates.clear()
-                # `generation` blocks only mark the text to train on.
-                plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
-                templates[source] = environment.from_string(plain)
-            answer = {"text": templates[source].render(variables)}
+            answer = {"text": FUNCTIONS[function](*arguments)}
             if len(answer["text"]) > MAX_CHARACTERS:
                 answer = {"error": f"it wrote more than {MAX_CHARACTERS} characters"}
         except Exception as error:

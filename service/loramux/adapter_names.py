@@ -1,0 +1,29 @@
+"""The files that make up an adapter, by their paths in its folder. Nothing else of an upload is opened."""
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+MODEL_CONFIG = "config.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+# sentence-transformers saves each module in a folder that is named after its place and its kind.
+_MODULE_FILES = (
+    "Pooling/config.json",
+    "Dense/config.json",
+    "Dense/model.safetensors",
+    "Normalize/config.json",
+)
+# These are stored as they came.
+SETTINGS_FILES = (
+    *TOKENIZER_FILES,
+    "generation_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    *(f"{place}_{file}" for place in range(1, 8) for file in _MODULE_FILES),
+)

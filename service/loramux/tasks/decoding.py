@@ -1,0 +1,127 @@
+"""How a text is written: as the request says, or else as the adapter's and the base's settings do."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from loramux.errors import InvalidInput, InvalidModelFile, UnsupportedTask
+from loramux.model_files.generation import FILE, Settings, as_list, check_supported
+from loramux.parameters import MAX_BEAMS, GenerationParameters
+from loramux.tasks.inputs import check_ids
+from loramux.tasks.rules import Rules
+from loramux.tasks.work import Model, Sampling
+
+_USUAL_TOP_K = 50  # transformers' own, which a model that is set to sample was tried with
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    sampling: Sampling
+    rules: Rules
+    stop: list[str]
+    beams: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+
+
+def choose_decoding(
+    parameters: GenerationParameters, settings: Settings, model: Model, lead: int, limit: int
+) -> Decoding:
+    """The decoder is given `lead` tokens, and writes up to `limit`."""
+
+    def chosen(name: str, otherwise: Any) -> Any:
+        asked = getattr(parameters, name)
+        return settings.get(name, otherwise) if asked is None else asked
+
+    samples = parameters.do_sample
+    if samples is None and (parameters.temperature is not None or (parameters.num_beams or 1) > 1):
+        samples = bool(parameters.temperature)
+    elif samples is None:
+        samples = settings.get("do_sample", parameters.samples_by_default)
+    temperature = chosen("temperature", 1.0) if samples else 0.0
+    beams = _beams(parameters, settings, model, bool(temperature))
+    try:
+        check_supported(settings, bool(temperature), beams > 1)
+    except InvalidModelFile as reason:
+        raise UnsupportedTask(str(reason)) from None
+
+    rules, suppressed = Rules(limit, model.vocabulary.end_ids), []
+    if parameters.json_schema is None:
+        rules, suppressed = _rules(parameters, settings, model, lead, limit)
+    elif parameters.min_new_tokens or parameters.no_repeat_ngram_size:
+        raise InvalidInput(
+            "A JSON schema cannot be combined with `min_new_tokens` or `no_repeat_ngram_size`."
+        )
+    check_ids("`logit_bias`", list(parameters.logit_bias), model)
+    biases = parameters.logit_bias | dict.fromkeys(suppressed, -np.inf)
+    sampling = Sampling(
+        temperature,
+        max(chosen("top_k", _USUAL_TOP_K if settings.get("do_sample") else 0), 0),
+        chosen("top_p", 1.0),
+        chosen("min_p", 0.0),
+        chosen("repetition_penalty", 1.0),
+        parameters.presence_penalty,
+        parameters.frequency_penalty,
+        (np.array(list(biases)), np.array(list(biases.values()), np.float32)) if biases else None,
+        parameters.top_logprobs,
+    )
+    stop = as_list(settings.get("stop_strings")) if parameters.stop is None else parameters.stop
+    return Decoding(
+        sampling, rules, stop, beams, chosen("length_penalty", 1.0), chosen("early_stopping", False)
+    )
+
+
+def _beams(parameters: GenerationParameters, settings: Settings, model: Model, samples: bool) -> int:
+    """What the request asks for turns the model's own beam search off."""
+    beams = parameters.num_beams or min(settings.get("num_beams") or 1, MAX_BEAMS)
+    conflicts = {
+        "sampling": samples,
+        "a JSON schema": parameters.json_schema is not None,
+        "alternative tokens": parameters.top_logprobs,
+        "more sequences than beams": parameters.num_return_sequences > beams,
+    }
+    conflict = next((name for name, asked in conflicts.items() if asked), None)
+    if (parameters.num_beams or 1) > 1:
+        if not model.encoder_decoder:
+            raise InvalidInput(
+                "`num_beams` is for encoder-decoders. This model decodes greedily, or samples."
+            )
+        if conflict:
+            raise InvalidInput(f"Beam search cannot be combined with {conflict}. Leave out `num_beams`.")
+    if conflict or model.encoder_decoder:
+        return 1 if conflict else beams
+    if beams > 1 and parameters.do_sample is None and parameters.temperature is None:
+        raise InvalidInput(
+            f"`num_beams` in the model's {FILE} asks for beam search, which decoders do not have. "
+            "Set `temperature`, or set `num_beams` to 1."
+        )
+    return 1
+
+
+def _rules(
+    parameters: GenerationParameters, settings: Settings, model: Model, lead: int, limit: int
+) -> tuple[Rules, list[int]]:
+    """Also gives the tokens that are never written."""
+    ends, suppressed = model.vocabulary.end_ids, list(settings.get("suppress_tokens", ()))
+    bad_words: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for *start, last in settings.get("bad_words_ids", ()):
+        if start:
+            bad_words[len(start)][tuple(start)].append(last)
+        elif last not in ends:
+            suppressed.append(last)
+    least, size = parameters.min_new_tokens, parameters.no_repeat_ngram_size
+    rules = Rules(
+        limit,
+        ends,
+        max(settings.get("min_new_tokens", settings.get("min_length", 0) - lead), 0)
+        if least is None
+        else least,
+        settings.get("no_repeat_ngram_size", 0) if size is None else size,
+        bad_words,
+        tuple(settings.get("begin_suppress_tokens", ())),
+        settings.get("forced_bos_token_id") if lead == 1 else None,
+        min(as_list(settings.get("forced_eos_token_id")), default=None),
+    )
+    return rules, suppressed
