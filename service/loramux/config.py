@@ -1,19 +1,25 @@
 """The server's settings. Flags beat `LORAMUX_*` variables, which beat the file."""
 
+import contextlib
 import dataclasses
 import ipaddress
+import itertools
+import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     BaseModel,
+    BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -22,6 +28,8 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from loramux.engine.settings import Dtype, EngineSettings, KernelBuild, Quantization
 from loramux.errors import StartupError
+from loramux.placeholders import has_placeholder
+from loramux.settings_file import read_settings_file
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 DEFAULT_BASES = {"bert": "google-bert/bert-base-uncased", "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -29,6 +37,33 @@ LISTENER_VARIABLES = {
     f"LORAMUX_{name.upper()}": name for name in ("host", "http_port", "grpc_port", "metrics_port")
 }
 
+_IN_VARIABLES = "the environment"
+_BYTE_SIZE = TypeAdapter(ByteSize)
+
+
+def _read_size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # ByteSize ignores what follows the part that it can read, so to it `1,5GiB` is one byte.
+    if re.fullmatch(r"\d[\d_]*(\.0+)?|\d*\.?\d+\s*[A-Za-z]+", value.strip()):
+        with contextlib.suppress(ValidationError):
+            return int(_BYTE_SIZE.validate_python(value))
+    raise ValueError("it must be a whole number of bytes, or a size such as 500MB or 1.5GiB")
+
+
+def _not_blank(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty")
+    return value
+
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+NotBlank = BeforeValidator(_not_blank)
+MayBeEmpty = BeforeValidator(lambda section: {} if section is None else section)  # its lines commented out
+
+Size = Annotated[int, Field(ge=0), BeforeValidator(_read_size)]
+PositiveSize = Annotated[int, Field(gt=0), BeforeValidator(_read_size)]
+Resources = Annotated[dict[str, PositiveFloat], MayBeEmpty]
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Count = Annotated[int, Field(ge=0)]
@@ -36,7 +71,7 @@ Amount = Annotated[float, Field(ge=0)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
 
 
 class Autoscaling(_Section):
@@ -58,28 +93,28 @@ class BaseConfig(_Section):
 
     model: Annotated[str, Field(min_length=1)]
     revision: str | None = None
-    quantization: Quantization | None = None
+    quantization: Annotated[Quantization | None, AnyCase] = None
     replicas: PositiveInt | Autoscaling = 1
 
     # What each replica reserves from Ray.
     cpus: Amount = 0
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None  # None is an even share of the cluster's
-    resources: dict[str, PositiveFloat] = {}
+    resources: Resources = {}
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernels: KernelBuild | None = None
-    dtype: Dtype | None = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    kernels: Annotated[KernelBuild | None, AnyCase] = None
+    dtype: Annotated[Dtype | None, AnyCase] = None
     cuda_graphs: bool | None = None
     threads: PositiveInt | None = None
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_batch_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
     max_queued_tokens: PositiveInt | None = None
-    kv_cache_bytes: PositiveInt | None = None
+    kv_cache_bytes: PositiveSize | None = None
     kv_page_tokens: PositiveInt | None = None
-    adapter_cache_bytes: PositiveInt | None = None
-    adapter_host_bytes: Count | None = None
-    adapter_spill_bytes: Count | None = None
+    adapter_cache_bytes: PositiveSize | None = None
+    adapter_host_bytes: Size | None = None
+    adapter_spill_bytes: Size | None = None
     stall_seconds: PositiveFloat | None = None
 
 
@@ -91,15 +126,15 @@ class StoreConfig(_Section):
 
 
 class RequestLimits(_Section):
-    max_body_bytes: PositiveInt = 8 << 20
+    max_body_bytes: PositiveSize = 8 << 20
     max_inputs: PositiveInt = 1024
     max_text_characters: PositiveInt = 1_000_000
-    max_adapter_bytes: PositiveInt = 2 << 30  # as sent, and again when unpacked
+    max_adapter_bytes: PositiveSize = 2 << 30  # as sent, and again when unpacked
     max_rank: PositiveInt = 512
     default_timeout_seconds: PositiveFloat = 600
     max_timeout_seconds: PositiveFloat = 3600  # a caller's longer deadline is cut to this
     client_stall_seconds: PositiveFloat = 30  # a client that sends or reads nothing for so long is dropped
-    max_pending_bytes: PositiveInt = 512 << 20  # inputs that one gateway holds for unanswered requests
+    max_pending_bytes: PositiveSize = 512 << 20  # inputs that one gateway holds for unanswered requests
 
 
 class TenantDefaults(_Section):
@@ -109,7 +144,7 @@ class TenantDefaults(_Section):
     requests_per_second: PositiveFloat | None = None
     max_concurrent_requests: PositiveInt | None = 1024
     max_adapters: Count | None = None
-    max_storage_bytes: Count | None = None
+    max_storage_bytes: Size | None = None
 
 
 class TlsConfig(_Section):
@@ -119,10 +154,10 @@ class TlsConfig(_Section):
 
 class Config(_Section):
     bases: dict[Name, BaseConfig] = {}  # none given: DEFAULT_BASES, with the example adapters
-    quantization: Quantization = "auto"  # for bases that name none
+    quantization: Annotated[Quantization, AnyCase] = "auto"  # for bases that name none
     examples: bool = False  # give a new store's `default` tenant the example adapters
 
-    host: str = "127.0.0.1"
+    host: Annotated[str, NotBlank] = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 8001
     metrics_port: Port = 8002
@@ -130,15 +165,15 @@ class Config(_Section):
     admin_key: SecretStr | None = None
     allow_anonymous: bool = False
     gateways: PositiveInt = 1  # at most one on each node
-    gateway_resources: dict[str, PositiveFloat] = {}
+    gateway_resources: Resources = {}
 
-    data_dir: Annotated[Path, Field(validate_default=True)] = Path("~/.local/share/loramux")
-    store: StoreConfig = StoreConfig()
-    limits: RequestLimits = RequestLimits()
-    tenant_defaults: TenantDefaults = TenantDefaults()
+    data_dir: Annotated[Path, NotBlank, Field(validate_default=True)] = Path("~/.local/share/loramux")
+    store: Annotated[StoreConfig, MayBeEmpty] = StoreConfig()
+    limits: Annotated[RequestLimits, MayBeEmpty] = RequestLimits()
+    tenant_defaults: Annotated[TenantDefaults, MayBeEmpty] = TenantDefaults()
 
     drain_seconds: Amount = 30
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     access_log: bool = False  # log successful requests too
 
     @model_validator(mode="before")
@@ -160,8 +195,10 @@ class Config(_Section):
         if key is None:
             return None
         text = key.get_secret_value().strip()  # Secrets read from files often end in a newline.
-        if not text or not all("!" <= character <= "~" for character in text):
-            raise ValueError("it must be printable ASCII without spaces, and not empty")
+        if not text:
+            raise ValueError("it is empty. Give a key, or leave the setting out to serve without keys")
+        if not all("!" <= character <= "~" for character in text):
+            raise ValueError("it must be printable ASCII without spaces")
         return SecretStr(text)
 
     @model_validator(mode="after")
@@ -189,13 +226,28 @@ class _Variables(BaseSettings, Config):
     model_config = SettingsConfigDict(env_prefix="LORAMUX_", env_nested_delimiter="__")
 
 
+class _VariableSource(EnvSettingsSource):
+    def decode_complex_value(self, field_name: str, field: Any, value: Any) -> Any:
+        def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            names = [name for name, _ in pairs]
+            for name in names:
+                if names.count(name) > 1:
+                    raise StartupError(f"The LORAMUX_* variable for `{field_name}` gives `{name}` twice.")
+            return dict(pairs)
+
+        return json.loads(value, object_pairs_hook=without_repeats)
+
+
 def load_config(file: dict[str, Any] | Path | None = None, flags: dict[str, Any] | None = None) -> Config:
     """Merge a YAML file (or its content), the environment and flags. Raises a one-line `StartupError`."""
-    values = _read_file(file) if isinstance(file, Path) else file or {}
+    values = read_settings_file(file) if isinstance(file, Path) else file or {}
     try:
-        variables = EnvSettingsSource(_Variables)()
+        variables = _VariableSource(_Variables)()
     except SettingsError as error:
         raise StartupError(f"Bad LORAMUX_* variable: {error}. Give it as JSON.") from None
+    _refuse_placeholders(values, str(file) if isinstance(file, Path) else "the application's `args`")
+    _refuse_placeholders(variables, _IN_VARIABLES)
+    _refuse_placeholders(flags, "a flag")
     for layer in (variables, flags or {}):
         values = _merge(values, layer)
         if "quantization" in layer and isinstance(values.get("bases"), dict):
@@ -211,25 +263,30 @@ def load_config(file: dict[str, Any] | Path | None = None, flags: dict[str, Any]
 def with_node_listeners(config: Config) -> Config:
     """Let the node that a gateway lands on choose its own host and ports, through its own variables."""
     own = {name: os.environ[each] for each, name in LISTENER_VARIABLES.items() if each in os.environ}
+    _refuse_placeholders(own, _IN_VARIABLES)
     try:
         return Config.model_validate(dict(config) | own)
     except ValidationError as error:
         raise StartupError(_describe(error)) from None
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)  # The full message would quote the line, secrets too.
+def _refuse_placeholders(value: Any, source: str, path: tuple[str, ...] = ()) -> None:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            if path or name in Config.model_fields:  # Any other is refused as unknown, and has no variable.
+                _refuse_placeholders(inner, source, (*path, str(name)))
+    elif isinstance(value, str | Path) and has_placeholder(str(value)):
+        remedy = "Put" if source == _IN_VARIABLES else "Remove it, and put"
         raise StartupError(
-            f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}."
-        ) from None
-    if not isinstance(values, dict | None):
-        raise StartupError(f"{path} must hold a mapping of settings.")
-    return values or {}
+            f"`{'.'.join(path)}` in {source} holds a placeholder, and loramux fills in none. "
+            f"{remedy} the value itself in {_variable_for(path)}."
+        )
+
+
+def _variable_for(path: tuple[str, ...]) -> str:
+    # A variable's name cannot spell a base's capitals, dots or hyphens.
+    spelled = list(itertools.takewhile(re.compile("[a-z0-9]+(_[a-z0-9]+)*").fullmatch, path))
+    return f"LORAMUX_{'__'.join(spelled).upper()}{'' if len(spelled) == len(path) else ' (as JSON)'}"
 
 
 def _merge(weaker: Any, stronger: Any) -> Any:

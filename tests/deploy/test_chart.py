@@ -41,7 +41,9 @@ def test_helm_lint_passes(mode):
 def test_the_server_takes_the_rendered_settings(mode):
     flags = ["--set", "settings.bases.qwen.model=Qwen/Qwen2.5-7B-Instruct", "--set", "tls.secretName=tls"]
     large = ["--set-json", "settings.bases.qwen.kv_cache_bytes=21474836480"]
-    config = Config.model_validate(Render(mode, *GPU, *flags, *large).settings)
+    size = ["--set", "settings.tenant_defaults.max_storage_bytes=5GiB"]
+    config = Config.model_validate(Render(mode, *GPU, *flags, *large, *size).settings)
+    assert config.tenant_defaults.max_storage_bytes == 5 << 30
     assert list(config.bases) == ["qwen"]
     assert config.bases["qwen"].kv_cache_bytes == 20 << 30
     assert config.tls is not None

@@ -1,7 +1,6 @@
 """Settings, and what is worked out from them."""
 
 import dataclasses
-import os
 import re
 
 import pytest
@@ -14,11 +13,7 @@ from loramux.serving import pinning
 from loramux.serving.scaling import gpu_shares, replica_settings
 from tests.support.server import ROOT
 
-
-@pytest.fixture(autouse=True)
-def no_variables(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("LORAMUX_")]:
-        monkeypatch.delenv(name)
+pytestmark = pytest.mark.usefixtures("no_variables")
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -67,6 +62,8 @@ def test_the_examples_come_only_with_the_default_bases():
         ({"grpc_port": 8000}, "must differ"),
         ({"host": "0.0.0.0"}, "--allow-anonymous"),
         ({"admin_key": ""}, "`admin_key`"),
+        ({"host": "", "admin_key": "key"}, "`host`: it is empty"),
+        ({"data_dir": ""}, "`data_dir`: it is empty"),
         ({"drain_seconds": float("nan")}, "`drain_seconds`"),
     ],
 )
