@@ -44,7 +44,7 @@ RUN apt-get update \
 RUN groupadd --gid 10001 loramux \
     && useradd --uid 10001 --gid 10001 --create-home loramux \
     && echo '{}' > /home/loramux/ray_bootstrap_config.yaml \
-    && install -d -o loramux -g loramux /var/lib/loramux /var/cache/loramux
+    && install -d -o loramux -g loramux /var/lib/loramux /var/cache/loramux /var/lib/loramux-metrics
 COPY --from=build /opt/loramux /opt/loramux
 # With usage reports off, a Ray head still reports that they are, unless it has no URL to send to.
 ENV PATH=/opt/loramux/bin:$PATH \

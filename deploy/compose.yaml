@@ -9,6 +9,7 @@ services:
     image: loramux:0.1.0-cpu
     environment:
       LORAMUX_ALLOW_ANONYMOUS: "true"
+      LORAMUX_METRICS_KEY_FILE: /var/lib/loramux-metrics/metrics.key  # It makes this, and Prometheus reads it.
       # These are passed on if your shell has them.
       LORAMUX_ADMIN_KEY:
       LORAMUX_BASES:
@@ -18,27 +19,32 @@ services:
     volumes:
       - data:/var/lib/loramux
       - models:/var/cache/loramux
+      - metrics-key:/var/lib/loramux-metrics
     shm_size: 1gb
     stop_grace_period: 65s
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     restart: unless-stopped
 
+  # Its port is not published, since it would name every tenant to a caller with no key.
   prometheus:
     image: prom/prometheus:v3.5.0
-    ports: ["127.0.0.1:9090:9090"]
+    group_add: ["10001"]  # loramux's, which may read the key.
     volumes:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
+      - metrics-key:/var/lib/loramux-metrics:ro
+    depends_on: [loramux]  # The key's volume takes its owner from that image.
     restart: unless-stopped
 
   grafana:
     image: grafana/grafana:12.1.1
     environment:
-      # Anyone who reaches it may look, and there is no account to log in to.
-      GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_DISABLE_LOGIN_FORM: "true"
-      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      # With keys on, log in as `admin` with the admin key. Otherwise these are empty, and grafana.ini holds.
+      GF_AUTH_ANONYMOUS_ENABLED: ${LORAMUX_ADMIN_KEY:+false}
+      GF_AUTH_DISABLE_LOGIN_FORM: ${LORAMUX_ADMIN_KEY:+false}
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: ${LORAMUX_ADMIN_KEY:+false}
+      GF_SECURITY_ADMIN_PASSWORD: ${LORAMUX_ADMIN_KEY:-}
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/loramux.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
@@ -46,6 +52,7 @@ services:
       GF_PLUGINS_PREINSTALL_DISABLED: "true"
     ports: ["127.0.0.1:3000:3000"]
     volumes:
+      - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro
       - ./grafana/datasources.yaml:/etc/grafana/provisioning/datasources/loramux.yaml:ro
       - ./grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/loramux.yaml:ro
       - ./grafana/dashboard.json:/etc/grafana/dashboards/loramux.json:ro
@@ -55,4 +62,5 @@ services:
 volumes:
   data:
   models:
+  metrics-key:
   prometheus:

@@ -19,7 +19,7 @@ groups:
 
       - alert: LoramuxCatalogDown
         expr: min by (namespace) (loramux_catalog_up{job="loramux"}) == 0
-        for: 2m
+        for: 30s  # Before store.max_stale_seconds has passed.
         labels: {severity: critical}
         annotations:
           summary: A gateway cannot reach the database. It stops serving after store.max_stale_seconds.

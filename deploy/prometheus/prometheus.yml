@@ -7,5 +7,7 @@ rule_files:
 
 scrape_configs:
   - job_name: loramux  # The alerts and the dashboard look for this name.
+    authorization:
+      credentials_file: /var/lib/loramux-metrics/metrics.key  # Without it, a scrape names no tenant or adapter.
     static_configs:
       - targets: [loramux:8002]

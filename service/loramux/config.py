@@ -122,7 +122,7 @@ class StoreConfig(_Section):
     database: SecretStr | None = None  # a URL; None is SQLite in the data folder
     blobs: str | None = None  # s3://bucket/prefix or a folder; None is a folder in the data folder
     s3_endpoint: str | None = None
-    max_stale_seconds: PositiveFloat = 900  # how long a gateway serves without reaching the database
+    max_stale_seconds: PositiveFloat = 60  # how long a gateway serves without reaching the database
 
 
 class RequestLimits(_Section):
@@ -161,6 +161,7 @@ class Config(_Section):
     http_port: Port = 8000
     grpc_port: Port = 8001
     metrics_port: Port = 8002
+    metrics_key_file: Annotated[Path | None, NotBlank] = None  # None is a file in the data folder
     tls: TlsConfig | None = None
     admin_key: SecretStr | None = None
     allow_anonymous: bool = False
@@ -184,10 +185,10 @@ class Config(_Section):
             return {"examples": True, **values, "bases": bases}
         return values
 
-    @field_validator("data_dir")
+    @field_validator("data_dir", "metrics_key_file")
     @classmethod
-    def _make_absolute(cls, folder: Path) -> Path:
-        return folder.expanduser().absolute()
+    def _make_absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
 
     @field_validator("admin_key")
     @classmethod

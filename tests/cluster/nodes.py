@@ -63,7 +63,8 @@ class Cluster:
         self._variables = {
             name: value for name, value in inherited.items() if not name.startswith("LORAMUX_")
         }
-        self._variables |= {"LORAMUX_ADMIN_KEY": ADMIN_KEY, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self._variables |= {"LORAMUX_ADMIN_KEY": ADMIN_KEY, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
         self._variables |= variables
         self._port = free_port()
         self.nodes = []

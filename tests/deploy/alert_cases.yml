@@ -1,7 +1,7 @@
 # For `promtool test rules`. A check without `exp_alerts` expects silence.
 # Beside each series that should fire is one just short of it, which must not.
 rule_files: [../../deploy/prometheus/alerts.yml]
-evaluation_interval: 1m
+evaluation_interval: 15s
 
 tests:
   - name: one gateway goes, and then the other
@@ -35,14 +35,14 @@ tests:
             exp_annotations: {summary: No gateway reaches a replica of bert.}
 
   - name: one gateway loses the database for a moment, and then for good
-    interval: 1m
+    interval: 15s
     input_series:
       - {series: 'loramux_catalog_up{job="loramux", instance="a"}', values: 1x20}
       - {series: 'loramux_catalog_up{job="loramux", instance="b"}', values: 1 0 0 1 1 0x15}
     alert_rule_test:
-      - {alertname: LoramuxCatalogDown, eval_time: 2m}
+      - {alertname: LoramuxCatalogDown, eval_time: 30s}
       - alertname: LoramuxCatalogDown
-        eval_time: 8m
+        eval_time: 2m  # 45 seconds after the loss, while it still serves
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:

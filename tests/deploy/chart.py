@@ -73,7 +73,8 @@ class Render(list):
     @property
     def settings(self):
         if self.all("Deployment"):
-            return yaml.safe_load(self.all("ConfigMap")[0]["data"]["loramux.yaml"])
+            [files] = [each["data"] for each in self.all("ConfigMap") if "loramux.yaml" in each["data"]]
+            return yaml.safe_load(files["loramux.yaml"])
         return self.serve_config["applications"][0]["args"]
 
     def container(self, role):

@@ -5,10 +5,19 @@ import shutil
 import subprocess
 
 import pytest
+import yaml
 
 from tests.support.server import ROOT
 
 DEPLOY = ROOT / "deploy"
+
+
+def prometheus_settings(key_file):
+    """The shipped ones, with the paths that they have outside the container."""
+    settings = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
+    settings["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in settings["rule_files"]]
+    settings["scrape_configs"][0]["authorization"]["credentials_file"] = str(key_file)
+    return settings
 
 
 def lacking(what):

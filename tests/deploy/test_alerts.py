@@ -1,13 +1,15 @@
 import yaml
 
-from tests.deploy.programs import DEPLOY, run
+from tests.deploy.programs import DEPLOY, prometheus_settings, run
 from tests.support.server import ROOT
 
 CASES = ROOT / "tests" / "deploy" / "alert_cases.yml"
 
 
-def test_prometheus_takes_its_settings_and_the_rules():
-    assert "rules found" in run("promtool", "check", "config", DEPLOY / "prometheus" / "prometheus.yml")
+def test_prometheus_takes_its_settings_and_the_rules(tmp_path):
+    (tmp_path / "key").touch()
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(prometheus_settings(tmp_path / "key")))
+    assert "rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")
 
 
 def test_every_alert_fires_when_it_should_and_is_otherwise_quiet():

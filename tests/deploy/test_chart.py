@@ -1,5 +1,6 @@
 """What the chart renders, held against the server's settings and against Ray's own readers."""
 
+import base64
 import importlib.metadata
 import json
 
@@ -83,7 +84,7 @@ def test_the_schema_knows_every_setting_that_the_chart_does_not_set():
         schema["definitions"]["base"]["properties"],
     )
     addresses = {"host", "http_port", "grpc_port", "metrics_port", "tls"}
-    others = {"admin_key", "data_dir", "gateways", "gateway_resources"}
+    others = {"admin_key", "metrics_key_file", "data_dir", "gateways", "gateway_resources"}
     assert set(settings) == set(Config.model_fields) - addresses - others
     assert set(base) == set(BaseConfig.model_fields) - {"resources"}
     assert set(base["replicas"]["oneOf"][1]["properties"]) == set(Autoscaling.model_fields)
@@ -221,6 +222,32 @@ def test_each_budget_covers_its_own_pods():
         for budget in render.all("PodDisruptionBudget")
     }
     assert covered == {f"loramux-{role}": [role] for role in ("head", "gateway", "engine")}
+
+
+@both_modes
+@pytest.mark.parametrize("own", ["", "mine"])
+def test_gateways_read_the_key_that_prometheus_is_given(mode, own):
+    render = Render(mode | MONITORING | {"secrets": {"metricsKey": {"name": own}}})
+    sent = render.one("PodMonitor")["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
+    role = "server" if mode is SINGLE else "gateway"
+    file = Config.model_validate(render.settings).metrics_key_file
+    [mount] = [
+        each for each in render.container(role)["volumeMounts"] if each["mountPath"] == str(file.parent)
+    ]
+    [volume] = [each for each in render.pods[role]["spec"]["volumes"] if each["name"] == mount["name"]]
+    assert volume["secret"] == {
+        "secretName": sent["name"],
+        "items": [{"key": sent["key"], "path": file.name}],
+    }
+    if own:
+        assert (sent["name"], render.all("Secret")) == (own, [])
+    else:
+        made = render.one("Secret")
+        assert made["metadata"]["name"] == sent["name"]
+        assert len(base64.b64decode(made["data"][sent["key"]])) == 48
+        again = Render(mode | MONITORING)
+        assert again.one("Secret") != made
+        assert again.pods == render.pods
 
 
 @both_modes

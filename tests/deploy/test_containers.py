@@ -1,7 +1,9 @@
 """The Dockerfile, its health check and the Compose files, as far as they can be checked without an engine."""
 
+import configparser
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import yaml
 
 from loramux.config import load_config
 from tests.deploy.programs import DEPLOY, run
-from tests.support.server import free_port
+from tests.support.server import ROOT, free_port
 
 PLAIN = {name: value for name, value in os.environ.items() if not name.startswith(("LORAMUX_", "HF_TOKEN"))}
 
@@ -38,21 +40,54 @@ def test_the_dockerfile_passes_its_linter(tmp_path):
 def test_compose_publishes_on_loopback_and_mounts_files_that_exist():
     services = compose()
     assert set(services) == {"loramux", "prometheus", "grafana"}
-    assert {port["host_ip"] for each in services.values() for port in each["ports"]} == {"127.0.0.1"}
+    published = {
+        (port["host_ip"], port["target"]) for each in services.values() for port in each.get("ports", [])
+    }
+    assert published == {("127.0.0.1", port) for port in (8000, 8001, 3000)}
     mounts = [mount for each in services.values() for mount in each["volumes"] if mount["type"] == "bind"]
-    assert len(mounts) == 4
+    assert len(mounts) == 5
     assert all(Path(mount["source"]).exists() for mount in mounts)
 
 
 @pytest.mark.parametrize("key", [None, "secret"])
 def test_composes_variables_are_settings_that_prometheus_agrees_with(key, monkeypatch):
-    variables = compose(**({"LORAMUX_ADMIN_KEY": key} if key else {}))["loramux"]["environment"]
-    for name, value in variables.items():
+    services = compose(**({"LORAMUX_ADMIN_KEY": key} if key else {}))
+    for name, value in services["loramux"]["environment"].items():
         monkeypatch.delenv(name, raising=False) if value is None else monkeypatch.setenv(name, value)
     config = load_config(flags={"host": "0.0.0.0"})
     assert (config.admin_key and config.admin_key.get_secret_value()) == key
     [job] = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())["scrape_configs"]
     assert job["static_configs"] == [{"targets": [f"loramux:{config.metrics_port}"]}]
+
+    assert job["authorization"]["credentials_file"] == str(config.metrics_key_file)
+    folder = str(config.metrics_key_file.parent)
+    writer, reader = (
+        [mount["source"] for mount in services[name]["volumes"] if mount["target"] == folder]
+        for name in ("loramux", "prometheus")
+    )
+    assert writer == reader != []
+    image = (ROOT / "Dockerfile").read_text()
+    assert re.search(f"install -d -o loramux -g loramux .*{folder}", image)
+    assert services["prometheus"]["group_add"] == re.findall(r"groupadd --gid (\d+)", image)
+
+
+@pytest.mark.parametrize("key", [None, "secret"])
+def test_composes_grafana_asks_for_the_admin_key_if_there_is_one(key):
+    variables = compose(**({"LORAMUX_ADMIN_KEY": key} if key else {}))["grafana"]["environment"]
+    file = configparser.ConfigParser()
+    file.read(DEPLOY / "grafana" / "grafana.ini")
+
+    def setting(section, name):
+        """As Grafana reads it: a variable beats the file, unless it is empty."""
+        variable = f"GF_{section}_{name}".replace(".", "_").upper()
+        return variables[variable] or file.get(section, name, fallback=None)
+
+    assert setting("security", "admin_password") == key
+    assert {
+        setting("auth.anonymous", "enabled"),
+        setting("auth", "disable_login_form"),
+        setting("security", "disable_initial_admin_creation"),
+    } == {"false" if key else "true"}
 
 
 def test_the_gpu_file_builds_for_cuda_and_asks_for_a_card():

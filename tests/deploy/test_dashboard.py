@@ -17,7 +17,7 @@ import yaml
 from loadtests.arrivals import closed_loop
 from loadtests.http_client import HttpClient, encode_post
 from tests.cluster.services import Service
-from tests.deploy.programs import DEPLOY, find, run
+from tests.deploy.programs import DEPLOY, find, prometheus_settings, run
 from tests.support.models import make_adapter
 from tests.support.server import ROOT, Tenant, wait_for
 
@@ -28,15 +28,14 @@ NEW_TOKENS = 6
 
 
 class Prometheus(Service):
-    """With the shipped settings, but for the target's address and a quicker scrape."""
+    """With the shipped settings, but for the target's address, its key's path and a quicker scrape."""
 
-    def __init__(self, metrics_port):
+    def __init__(self, server):
         self._program = find("prometheus")
         super().__init__()
-        settings = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
+        settings = prometheus_settings(server.data_dir / "metrics.key")
         settings["global"]["scrape_interval"] = "500ms"
-        settings["rule_files"] = [str(ALERTS)]
-        settings["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{metrics_port}"]}]
+        settings["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{server.metrics_port}"]}]
         (self.folder / "prometheus.yml").write_text(yaml.safe_dump(settings))
 
     def start(self):
@@ -75,7 +74,7 @@ class Traffic:
 
 @pytest.fixture(scope="module")
 def prometheus(server):
-    with Prometheus(server.metrics_port) as running:
+    with Prometheus(server) as running:
         yield running
 
 
@@ -161,13 +160,14 @@ def test_alerts_name_metrics_that_exist(prometheus, traffic):
 
 
 def test_promtool_finds_no_fault_in_a_scrape(server, traffic):
-    scrape = server.anonymous.get(server.metrics_url).text
+    scrape = server.admin.get(server.metrics_url).text
     assert "loramux_adapter_requests_total{" in scrape
     run("promtool", "check", "metrics", input=scrape)
+    run("promtool", "check", "metrics", input=server.anonymous.get(server.metrics_url).text)
 
 
 def test_the_manual_lists_exactly_the_metrics_that_are_served(server):
-    served = re.findall(r"^# TYPE loramux_(\w+)", server.anonymous.get(server.metrics_url).text, re.MULTILINE)
+    served = re.findall(r"^# TYPE loramux_(\w+)", server.admin.get(server.metrics_url).text, re.MULTILINE)
     manual = (ROOT / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"^\| `(\w+)` \| (?:counter|gauge|histogram) ", manual, re.MULTILINE)) == set(
         served

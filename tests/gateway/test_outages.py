@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 import time
+import types
 
 import pytest
 import sqlalchemy
 
 from loramux import errors
+from loramux.gateway import directory
 from loramux.store import collection
 from tests.gateway.rig import ADMIN, Rig, User, metric, until
 from tests.support.server import ROOT
@@ -55,6 +57,28 @@ async def test_without_the_database_it_serves_for_a_bounded_time(tmp_path):
         await until(lambda: metric(rig.gateway, "catalog_up"))
         assert await (await User.of(rig.gateway, user.secret)).ask("intent") == ("intent@1", "one")
         rig.gateway.check_health()
+
+
+async def test_by_default_a_gateway_that_is_cut_off_honours_a_revoked_key_for_a_minute(
+    rig, user, monkeypatch
+):
+    def cut(_since):
+        raise errors.Unavailable("Cut off.")
+
+    def later_by(seconds):
+        monkeypatch.setattr(directory, "time", types.SimpleNamespace(monotonic=lambda: lost_at + seconds))
+
+    lost_at = time.monotonic()
+    later_by(0)
+    far = await rig.add_gateway()
+    monkeypatch.setattr(far._directory._catalog, "update_since", cut)
+    await until(lambda: not metric(far, "catalog_up"))
+    await rig.gateway.tenants.delete_key(ADMIN, "acme", user.caller.actor)
+    later_by(59)
+    assert (await User.of(far, user.secret)).caller == user.caller
+    later_by(61)
+    with pytest.raises(errors.Unavailable, match="more than 60 seconds"):
+        await User.of(far, user.secret)
 
 
 async def test_an_upload_whose_caller_leaves_is_whole_or_absent(rig, user):

@@ -76,6 +76,17 @@ def kill_all(processes: Sequence[psutil.Process]) -> None:
     wait_for(lambda: not living(processes), what="killed processes to end")
 
 
+def listening_addresses(processes: Iterable[psutil.Process]) -> set[tuple[str, int]]:
+    """Their TCP listeners and unconnected UDP sockets. An IPv4 address is given as such, even on an IPv6 socket."""
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in process.net_connections("inet"):
+                if each.status == psutil.CONN_LISTEN or (each.type == socket.SOCK_DGRAM and not each.raddr):
+                    found.add((each.laddr.ip.removeprefix("::ffff:"), each.laddr.port))
+    return found
+
+
 def replicas_among(processes: Iterable[psutil.Process], deployment: str) -> list[psutil.Process]:
     """`deployment` is "gateway" or "engine-BASE". Ray puts it in a replica's process title."""
     found = []
@@ -152,7 +163,7 @@ class Endpoint:
 
     def samples(self) -> list[Any]:
         """Every sample of a scrape. Engines' figures are up to a second old."""
-        text = self.anonymous.get(self.metrics_url).raise_for_status().text
+        text = self.admin.get(self.metrics_url).raise_for_status().text
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def metric(self, name: str, **labels: str) -> float:

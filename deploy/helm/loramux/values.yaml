@@ -17,13 +17,15 @@ settings:
   store: {}  # The cluster mode needs `blobs: s3://BUCKET/PREFIX`.
   drain_seconds: 30
 
-# Where each secret is. The chart makes none. An empty name leaves one out.
+# Where each secret is. An empty name leaves one out.
 secrets:
   adminKey: {name: loramux, key: admin-key}
   database: {name: loramux, key: database-url}  # Optional in the single mode.
   s3AccessKeyId: {name: loramux, key: s3-access-key-id}  # This and the rest are optional.
   s3SecretAccessKey: {name: loramux, key: s3-secret-access-key}
   hfToken: {name: loramux, key: hf-token}
+  # What Prometheus sends, to be told tenants' names. With no name, `monitoring.podMonitor` makes a random one.
+  metricsKey: {name: "", key: metrics-key}
 
 tls:
   secretName: ""  # A kubernetes.io/tls Secret turns TLS on for HTTP and gRPC.
@@ -100,7 +102,7 @@ service:
 networkPolicy:
   enabled: true
   clients: []  # Who may reach HTTP and gRPC. Empty is anyone.
-  monitoring:  # Who may read metrics, which name tenants. Empty is nobody.
+  monitoring:  # Who may read metrics. Empty is nobody.
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
   operatorNamespace: ray-system  # KubeRay's. It deploys through the head's dashboard port.

@@ -21,6 +21,16 @@ def issue_key(tenant_id: str, scopes: tuple[str, ...]) -> IssuedKey:
     return IssuedKey(key, secret)
 
 
+def bearer_secret(authorization: str | None) -> str:
+    """The key in an `Authorization` value, or "" if it has none."""
+    scheme, _, secret = (authorization or "").strip().partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def same_secret(given: str, known: str) -> bool:
+    return hmac.compare_digest(_hash(given), _hash(known))
+
+
 def _hash(secret: str) -> str:
     # A key is 256 random bits, so a slow or salted hash would add nothing.
     return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()
@@ -41,10 +51,10 @@ class Authenticator:
                 )
             return Caller(tenant, TENANT_SCOPES, "anonymous")
 
-        scheme, _, secret = (authorization or "").strip().partition(" ")
-        if scheme.lower() != "bearer" or not secret:
+        secret = bearer_secret(authorization)
+        if not secret:
             raise Unauthenticated("A key is needed. Send it as `Authorization: Bearer KEY`.")
-        digest = _hash(secret.strip())
+        digest = _hash(secret)
         key = self._directory.keys.get(digest)
         if key is not None:
             return Caller(self._directory.tenants[key.tenant_id], key.scopes, key.id)

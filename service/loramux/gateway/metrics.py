@@ -51,39 +51,53 @@ class Sample:
     streamed: int  # tokens, which count even if the request did not finish
 
 
+class _TenantCounter:
+    """A counter by tenant, and its total. A sum made at each scrape would fall when a tenant is deleted."""
+
+    def __init__(self, name: str, help: str, *labels: str) -> None:
+        self.by_tenant = prometheus.Counter(name, help, ("tenant", *labels), "loramux", registry=None)
+        self.total = prometheus.Counter(name, help, labels, "loramux", registry=None)
+
+
 class Metrics:
     def __init__(self, directory: Directory, pools: Mapping[str, EnginePool]) -> None:
         prometheus.disable_created_metrics()
         self.registry = prometheus.CollectorRegistry()
+        self._nameless = prometheus.CollectorRegistry()  # what names no tenant and no adapter
         self._directory = directory
         # `labels` checks and converts its arguments each time, which costs more than counting does.
         self._series = functools.cache(lambda family, *labels: family.labels(*labels))
         common: dict[str, Any] = {"namespace": "loramux", "registry": self.registry}
 
-        def counter(name: str, help: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(name, help, labels, **common)
-
         def histogram(name: str, help: str, buckets: tuple[float, ...], *labels: str) -> prometheus.Histogram:
             return prometheus.Histogram(name, help, labels, buckets=buckets, **common)
 
         by_version = ("tenant", "adapter", "version")
-        self._requests = counter(
-            "requests", "Inference requests.", "tenant", "base", "task", "protocol", "status"
+        self._requests = _TenantCounter(
+            "requests", "Inference requests.", "base", "task", "protocol", "status"
         )
-        self._prompt_tokens = counter("prompt_tokens", "Tokens read.", "tenant", "base")
-        self._generation_tokens = counter("generation_tokens", "Tokens generated.", "tenant", "base")
+        self._prompt_tokens = _TenantCounter("prompt_tokens", "Tokens read.", "base")
+        self._generation_tokens = _TenantCounter("generation_tokens", "Tokens generated.", "base")
+        self._tenant_counters = (self._requests, self._prompt_tokens, self._generation_tokens)
         self._duration = histogram("request_duration_seconds", "From admission to the end.", _SECONDS, "base")
         self._queue = histogram("queue_duration_seconds", "Wait in an engine's queue.", _SECONDS, "base")
-        self._version_requests = counter("adapter_requests", "Requests by version.", *by_version, "status")
+        self._version_requests = prometheus.Counter(
+            "adapter_requests", "Requests by version.", (*by_version, "status"), **common
+        )
         self._version_duration = histogram(
             "adapter_request_duration_seconds", "Successful requests by version.", _FEW_SECONDS, *by_version
         )
         self._engine = {name: histogram(name, *rest, "base") for name, rest in _ENGINE_HISTOGRAMS.items()}
-        for base in pools:
-            for by_base in (self._duration, self._queue, *self._engine.values()):
+        for by_base in (self._duration, self._queue, *self._engine.values()):
+            self._nameless.register(by_base)
+            for base in pools:
                 by_base.labels(base)
-        self.registry.register(_Gauges(directory, pools))
-        prometheus.ProcessCollector(registry=self.registry)
+        for counter in self._tenant_counters:
+            self.registry.register(counter.by_tenant)
+            self._nameless.register(counter.total)
+        for registry in (self.registry, self._nameless):
+            registry.register(_Gauges(directory, pools))
+            prometheus.ProcessCollector(registry=registry)
         directory.removal_listeners.append(self._drop)
 
     def record(self, sample: Sample, requests: int = 1) -> None:
@@ -91,14 +105,14 @@ class Metrics:
         # A request that outlived its tenant or its version must not bring their series back.
         tenant = sample.tenant if sample.tenant and sample.tenant.id in self._directory.tenants else None
         name, base, done = tenant.name if tenant else "", sample.base, sample.done
-        self._series(self._requests, name, base, sample.task, sample.protocol, sample.status).inc(requests)
+        self._count(self._requests, requests, name, base, sample.task, sample.protocol, sample.status)
         if sample.admitted and sample.status != "overloaded":
             self._series(self._duration, base).observe(sample.seconds)
         if done is not None:
             self._series(self._queue, base).observe(done.queue_seconds)
-            self._series(self._prompt_tokens, name, base).inc(done.prompt_tokens)
+            self._count(self._prompt_tokens, done.prompt_tokens, name, base)
         if generated := done.generated_tokens if done else sample.streamed:
-            self._series(self._generation_tokens, name, base).inc(generated)
+            self._count(self._generation_tokens, generated, name, base)
 
         if tenant is None or sample.version is None:
             return
@@ -116,15 +130,19 @@ class Metrics:
                 for value in values:
                     histogram.observe(value)
 
-    def render(self) -> bytes:
+    def render(self, *, named: bool) -> bytes:
         """The text for a scrape. May be called on any thread."""
-        return prometheus.generate_latest(self.registry)
+        return prometheus.generate_latest(self.registry if named else self._nameless)
+
+    def _count(self, counter: _TenantCounter, amount: int, tenant: str, *labels: str) -> None:
+        self._series(counter.by_tenant, tenant, *labels).inc(amount)
+        self._series(counter.total, *labels).inc(amount)
 
     def _drop(self, tenant: Tenant, version: Version | None) -> None:
         labels = {"tenant": tenant.name}
         families: list[Any] = [self._version_requests, self._version_duration]
         if version is None:
-            families += [self._requests, self._prompt_tokens, self._generation_tokens]
+            families += [counter.by_tenant for counter in self._tenant_counters]
         else:
             labels |= {"adapter": version.name, "version": str(version.version)}
         for family in families:

@@ -34,6 +34,7 @@ def main() -> None:
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,
+            runtime_env={"worker_process_setup_hook": "loramux.serving.replica_port.keep_on_loopback"},
             _node_ip_address="127.0.0.1",
         )
         serve.start(proxy_location="Disabled")

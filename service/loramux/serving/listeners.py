@@ -8,12 +8,6 @@ from typing import Any
 
 import grpc
 import uvicorn
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.applications import Starlette
-from starlette.middleware.gzip import GZipMiddleware
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from loramux.api.http import GuardedProtocol
 from loramux.api.rest import create_app
@@ -22,6 +16,7 @@ from loramux.api.shedding import Shedder, SheddingProtocol
 from loramux.errors import StartupError
 from loramux.gateway.core import Gateway
 from loramux.serving import sockets
+from loramux.serving.scraping import create_metrics_app
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 _LAST_WORDS_SECONDS = 2  # for requests failed at the end of a drain to be told so
@@ -41,8 +36,9 @@ class Listeners:
         self._tasks: list[asyncio.Task[Any]] = []
 
     async def start(self) -> None:
-        # Bound here, because uvicorn answers a failed bind by exiting its task, which nobody would see.
         config = self._config
+        metrics_app = create_metrics_app(config, self._gateway.metrics)
+        # Bound here, because uvicorn answers a failed bind by exiting its task, which nobody would see.
         api = sockets.listen(config.host, config.http_port, "http_port", self._share_ports)
         metrics = sockets.listen(config.host, config.metrics_port, "metrics_port", self._share_ports)
         tls: dict[str, Any] = {}
@@ -52,10 +48,7 @@ class Listeners:
         self._grpc = await self._start_grpc()
         shedding = SheddingProtocol.with_shedder(Shedder(self._gateway))
         self._api = self._start_http(create_app(self._gateway), api, shedding, **tls)
-        metrics_app = Starlette(routes=[Route("/metrics", self._scrape)])
-        self._metrics = self._start_http(
-            GZipMiddleware(metrics_app, compresslevel=1), metrics, GuardedProtocol
-        )
+        self._metrics = self._start_http(metrics_app, metrics, GuardedProtocol)
         while not (self._api.started and self._metrics.started):
             self.check_health()
             await asyncio.sleep(0.01)
@@ -101,17 +94,13 @@ class Listeners:
         server = await create_server(self._gateway, [("grpc.so_reuseport", int(self._share_ports))])
         address = sockets.address(config.host, config.grpc_port)
         try:
-            if config.tls is None:
-                server.add_insecure_port(address)
-            else:
-                pair = (config.tls.key.read_bytes(), config.tls.certificate.read_bytes())
-                server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            with sockets.keeping_off_ipv6(config.host, config.grpc_port):
+                if config.tls is None:
+                    server.add_insecure_port(address)
+                else:
+                    pair = (config.tls.key.read_bytes(), config.tls.certificate.read_bytes())
+                    server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         except RuntimeError:
             raise StartupError(f"Cannot listen for gRPC on {address}. Is the port in use?") from None
         await server.start()
         return server
-
-    async def _scrape(self, _request: Request) -> Response:
-        return Response(
-            await asyncio.to_thread(self._gateway.metrics.render), media_type=CONTENT_TYPE_PLAIN_0_0_4
-        )

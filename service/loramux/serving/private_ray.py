@@ -39,7 +39,7 @@ def environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "off",
         # Otherwise Ray learns its address by asking for a route to a public DNS server, and listens there.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Serve's replicas open a port on every interface, and only this guards it.
+        # Any user of this machine can reach Ray's ports, and only this guards them.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }

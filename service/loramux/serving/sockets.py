@@ -1,8 +1,10 @@
 """Ports and certificates, with one clear line for each way that they can be wrong."""
 
+import contextlib
 import errno
 import socket
 import ssl
+from collections.abc import Iterator
 
 from loramux.config import Config, TlsConfig
 from loramux.errors import StartupError
@@ -34,6 +36,18 @@ def listen(host: str, port: int, setting: str, share: bool = False) -> socket.so
             ) from None
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(f"Cannot listen on {address(host, port)}: {reason}.") from None
+
+
+@contextlib.contextmanager
+def keeping_off_ipv6(host: str, port: int) -> Iterator[None]:
+    """Given 0.0.0.0, gRPC listens on every IPv6 address too, unless it finds that port taken. This takes it."""
+    with contextlib.ExitStack() as stack:
+        if host == "0.0.0.0":
+            with contextlib.suppress(OSError):  # There is no IPv6, or the port is taken already.
+                holder = stack.enter_context(socket.socket(socket.AF_INET6))
+                holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                holder.bind(("::", port))
+        yield
 
 
 def tls_context(tls: TlsConfig) -> ssl.SSLContext:

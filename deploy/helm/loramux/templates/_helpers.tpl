@@ -24,11 +24,19 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- end }}
 {{- end }}
 
+{{/* The Secret that holds the metrics key, if there is one. */}}
+{{- define "loramux.metricsSecret" -}}
+{{- .Values.secrets.metricsKey.name | default (ternary (print (include "loramux.name" .) "-metrics") "" .Values.monitoring.podMonitor) -}}
+{{- end }}
+
 {{/* The settings file. In the cluster mode it also says which pods each replica may land on. */}}
 {{- define "loramux.settings" -}}
 {{- $settings := deepCopy .Values.settings }}
 {{- if .Values.tls.secretName }}
   {{- $_ := set $settings "tls" (dict "certificate" "/etc/loramux-tls/tls.crt" "key" "/etc/loramux-tls/tls.key") }}
+{{- end }}
+{{- if include "loramux.metricsSecret" . }}
+  {{- $_ := set $settings "metrics_key_file" "/etc/loramux-metrics/key" }}
 {{- end }}
 {{- $oneGpuPod := and (eq .Values.mode "single") (dig "limits" "nvidia.com/gpu" 0 .Values.single.resources) }}
 {{- if or $oneGpuPod (eq .Values.mode "cluster") }}

@@ -56,6 +56,12 @@ volumes:
   {{- if and $values.tls.secretName (has .role (list "server" "gateway")) }}
   - {name: tls, secret: {secretName: {{ $values.tls.secretName | quote }}}}
   {{- end }}
+  {{- if and (include "loramux.metricsSecret" .root) (has .role (list "server" "gateway")) }}
+  - name: metrics-key
+    secret:
+      secretName: {{ include "loramux.metricsSecret" .root | quote }}
+      items: [{key: {{ $values.secrets.metricsKey.key | quote }}, path: key}]
+  {{- end }}
 {{- end }}
 
 {{- define "loramux.containerSecurity" -}}
@@ -85,6 +91,9 @@ volumeMounts:
   {{- end }}
   {{- if and $values.tls.secretName (has .role (list "server" "gateway")) }}
   - {name: tls, mountPath: /etc/loramux-tls, readOnly: true}
+  {{- end }}
+  {{- if and (include "loramux.metricsSecret" .root) (has .role (list "server" "gateway")) }}
+  - {name: metrics-key, mountPath: /etc/loramux-metrics, readOnly: true}
   {{- end }}
 env:
   {{- /* The image's own home is read-only here. */}}
