@@ -3,6 +3,7 @@
 from loadtests.scenarios import (
     accuracy,
     classification,
+    costly_requests,
     fairness,
     generation,
     many_adapters,
@@ -36,6 +37,7 @@ SCENARIOS = {
         memory.SOAK,
         memory.GROWTH,
         fairness.FLOOD,
+        costly_requests.FAIRNESS,
         fairness.SHARES,
         overload.SHARED_CORES,
         overload.APART,

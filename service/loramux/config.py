@@ -129,6 +129,8 @@ class RequestLimits(_Section):
     max_body_bytes: PositiveSize = 8 << 20
     max_inputs: PositiveInt = 1024
     max_text_characters: PositiveInt = 1_000_000
+    max_request_tokens: PositiveInt = 1 << 21  # in all of its windows, labels and sequences
+    max_answer_bytes: PositiveSize = 32 << 20  # as estimated before the work
     max_adapter_bytes: PositiveSize = 2 << 30  # as sent, and again when unpacked
     max_rank: PositiveInt = 512
     default_timeout_seconds: PositiveFloat = 600
@@ -220,6 +222,8 @@ class Config(_Section):
             **{"quantization": self.quantization, **given},
             max_rank=self.limits.max_rank,
             max_text_characters=self.limits.max_text_characters,
+            max_request_tokens=self.limits.max_request_tokens,
+            max_answer_bytes=self.limits.max_answer_bytes,
         )
 
 

@@ -282,7 +282,7 @@ def test_an_adapter_that_overflows_fails_alone(engines, tmp_path, build):
     digest = engine.upload(folder)
     with engine.paused():
         wild, check = engine.start("text-generation", TEXTS[2], digest=digest), neighbour.start(TEXTS[1])
-    with pytest.raises(errors.LoramuxError, match="not finite"):
+    with pytest.raises(errors.InvalidAdapter, match="adapter's weights overflow"):
         wild.done()
     check()
     check_together(engine, [neighbour])  # on the pages that held NaN

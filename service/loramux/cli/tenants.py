@@ -166,14 +166,16 @@ def delete_key(
 def _limits(
     weight: str | None, rate: str | None, concurrency: str | None, adapters: str | None, storage: str | None
 ) -> dict[str, float | None]:
-    from pydantic import ByteSize, FiniteFloat, TypeAdapter  # slow to import
+    from pydantic import FiniteFloat, TypeAdapter  # slow to import
+
+    from loramux.config import Size
 
     given: dict[str, tuple[str | None, Any]] = {
         "weight": (weight, FiniteFloat),
         "requests_per_second": (rate, FiniteFloat),
         "max_concurrent_requests": (concurrency, int),
         "max_adapters": (adapters, int),
-        "max_storage_bytes": (storage, ByteSize),
+        "max_storage_bytes": (storage, Size),
     }
     limits = {}
     for limit, (text, kind) in given.items():

@@ -75,7 +75,7 @@ class StepLoop:
     def _prepare(self) -> None:
         for tenant, sequences in list(self._unprepared.items()):
             until = time.monotonic() + _PREPARE_SECONDS
-            while sequences and not (self.scheduler.can_skip and time.monotonic() > until):
+            while sequences:
                 sequence = sequences.popleft()
                 sequence.unprepared = False
                 try:
@@ -83,6 +83,8 @@ class StepLoop:
                         sequence.work.writer.lines(0)
                 except LoramuxError as error:
                     self._fail(sequence, error)
+                if self.scheduler.can_skip and time.monotonic() >= until:
+                    break
             if not sequences:
                 del self._unprepared[tenant]
 
