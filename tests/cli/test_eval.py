@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from tests.cli.invoking import Cli
 from tests.cli.test_run import texts, write_csv
 from tests.support.reference import Reference
 
@@ -61,6 +62,40 @@ def test_labels_that_the_model_lacks_are_named(cli, answers, tmp_path):
     assert "are not those of intent" in cli("eval", "intent", "--data", labelled(tmp_path, ["7"] * 20)).error
     outcome = cli("eval", "intent", "--data", labelled(tmp_path, ["refund", *answers[1][1:]]))
     assert "0.9500" in outcome.ok and "refund" in outcome.err
+
+
+def test_labels_are_read_in_each_models_own_spelling(cli, answers, classifiers, tmp_path):
+    def push(name, labels):
+        cli.json("adapters", "push", name, classifiers[0], "--base", "bert", "--labels", ",".join(labels))
+        return [labels[LABELS.index(answer)] for answer in answers[0]]
+
+    push("upper", ["LOST CARD", "MILK", "LATE"])
+    typed = [label.title() for label in push("lower", ["lost_card", "milk", "late"])]
+    report = cli.json("eval", "lower", "--against", "upper", "--data", labelled(tmp_path, typed))
+    assert report["scores"] == report["against"]["scores"] == {"accuracy": 1, "macro_f1": 1}
+    assert {change["change"] for change in report["changes"]} == {"neither"}
+
+    exact = push("cased", ["card", "Card", "CARD"])
+    assert cli.json("eval", "cased", "--data", labelled(tmp_path, exact))["scores"]["accuracy"] == 1
+    other = ["Card" if label == "card" else "card" for label in exact]
+    assert cli.json("eval", "cased", "--data", labelled(tmp_path, other))["scores"]["accuracy"] == 0
+    refusal = cli("eval", "cased", "--data", labelled(tmp_path, ["cArd", *exact[1:]])).error
+    assert "'cArd' could be 'card' or 'Card' or 'CARD'" in refusal
+
+
+def test_a_name_whose_traffic_is_split_needs_a_version(cli, answers, server, tenant, tmp_path):
+    data = ("--data", labelled(tmp_path, answers[0], *[["a", "NA"]] * 20))
+    key = server.admin.post(f"/v1/tenants/{tenant.name}/keys", json={"scopes": ["infer"]}).json()["key"]
+    without_manage = Cli(server.url, key)
+    assert without_manage.json("eval", "intent", *data)["model"] == "intent@2"
+
+    asks = "split between intent@1 and intent@2. Name the version"
+    tenant.http.put("/v1/adapters/intent/traffic", json={"weights": {1: 99, 2: 1}}).raise_for_status()
+    assert asks in cli("eval", "intent", *data).error
+    assert asks in cli("eval", "intent@2", "--against", "intent", *data).error
+    assert cli.json("eval", "intent@2", *data)["model"] == "intent@2"
+    tenant.http.put("/v1/adapters/intent/traffic", json={"weights": {1: 50, 2: 50}}).raise_for_status()
+    assert asks in without_manage("eval", "intent", *data).error
 
 
 def test_perplexity_is_that_of_transformers(cli, base_paths, tmp_path):

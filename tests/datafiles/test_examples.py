@@ -52,6 +52,16 @@ TAGGED_FILES = {
     "bilou.conll": conll(
         "{word} {tag}", tags=[["U-PER", "O", "B-LOC", "L-LOC"], ["O", "O", "U-LOC", "U-LOC"]]
     ),
+    "cases.conll": conll(
+        "{word} {tag}", tags=[["B-PER", "o", "b-loc", "I-LOC"], ["O", "o", "B-LOC", "B-LOC"]]
+    ),
+    "small-o.conll": conll(
+        "{word} NN {tag}", tags=[["b-PER", "o", "b-LOC", "i-LOC"], ["o", "o", "s-LOC", "s-LOC"]]
+    ),
+    "joints.conll": conll(
+        "{word} {tag}", tags=[["B_PER", "O", "B\u2013LOC", "I_LOC"], ["O", "O", "B_LOC", "B-LOC"]]
+    ),
+    "some-bare.conll": conll("{word} {tag}", tags=[["PER", "O", "LOC", "LOC"], ["O", "O", "B-LOC", "B-LOC"]]),
     "word-rows.csv": "sentence_id,word,tag\n" + quoted(conll("{sentence},{word},{tag}", between="")),
     "blank-rows.csv": "word,tag\n" + quoted(conll("{word},{tag}")),
     "hub.jsonl": "\n".join(json.dumps({"tokens": words, "ner_tags": tags}) for words, tags in SENTENCES),
@@ -71,6 +81,38 @@ def test_spans_index_the_sentences_text(read):
         ("PER", "Zoë"),
         ("LOC", "New York"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("PER PER, LOC LOC O O O", ["a b/PER", "#a b/LOC"]),
+        ("PER per, LOC LOC o o o o", ["a b/PER", "#a b/LOC"]),
+        ("B I, B O", ["a b/ENTITY", "#a/ENTITY"]),
+        ("NOUN noun, NOUN o", ["a/NOUN", "b/NOUN", "#a/NOUN", "b/o"]),
+    ],
+)
+def test_bare_tags_join_only_in_a_file_that_has_an_outside_tag(read, tags, expected):
+    sentences = zip((["a", "b"], ["#a", *"bcdef"]), map(str.split, tags.split(",")), strict=True)
+    content = "\n".join("".join(f"{w} {t}\n" for w, t in zip(*pair, strict=False)) for pair in sentences)
+    found = [f"{each.text[a:b]}/{kind}" for each in read("a.conll", content) for kind, a, b in each.spans()]
+    assert found == expected
+
+
+def test_a_label_takes_its_commonest_spelling(read):
+    typed = [
+        "Card Arrival",
+        "card_arrival",
+        "CARD-ARRIVAL",
+        "card_arrival",
+        ["card  arrival", "card_arrival"],
+    ]
+    distinct = ["1", "-1", "A", "A-", "A+", "C#", "up 1", "up -1", "re sign", "resign"]
+    content = "\n".join(json.dumps({"text": "a", "label": label}) for label in typed + distinct)
+    notices = []
+    examples = read("a.jsonl", content, "text-classification", notify=notices.append)
+    assert [example.labels for example in examples] == [(each,) for each in ["card_arrival"] * 5 + distinct]
+    assert len(notices) == 1 and "'Card Arrival' as 'card_arrival'" in notices[0]
 
 
 def test_conllu_gives_parts_of_speech_without_its_multiword_lines(read):

@@ -8,7 +8,7 @@ from loramux.datafiles.scores import (
     span_scores,
     tagging_scores,
 )
-from loramux.datafiles.tags import Span
+from loramux.text.tagging import Scheme, Span
 
 
 def test_macro_f1_counts_every_label_alike():
@@ -29,7 +29,7 @@ def test_an_entity_needs_its_kind_and_both_ends():
 
 
 def test_bare_tags_are_scored_by_each_words_start():
-    sentence = TaggedSentence(1, ["U.S.", "cars"], ["PROPN", "NOUN"])
+    sentence = TaggedSentence(1, ["U.S.", "cars"], ["PROPN", "NOUN"], Scheme())
     predicted = [Span("PROPN", 0, 1), Span("PUNCT", 1, 2), Span("VERB", 5, 9)]
     assert tagging_scores([sentence], [predicted]) == {"accuracy": 1 / 2}
 

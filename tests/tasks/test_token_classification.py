@@ -1,6 +1,7 @@
 """The task's own logic, with a stand-in for the model that tags tokens by rule."""
 
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import pytest
 from loramux.errors import InvalidInput
 from loramux.parameters import TaggingParameters
 from loramux.tasks import token_classification
-from loramux.tasks.token_classification import Tagged, spans
 from loramux.tasks.work import Model
 from loramux.text.vocabulary import Vocabulary
 from tests.support import tokenizers
@@ -29,12 +29,12 @@ def model(request):
 
 
 def tag(model, text, starts, **options):
-    """`starts` maps an offset to the label of the tokens that cover it. Every other token is O."""
+    """`starts` maps an offset to the label of the tokens that cover it. Every other token has the first label."""
     plan = token_classification.plan(text, TaggingParameters(**options), model)
     encoding = model.vocabulary.encode(text)
-    logits = np.zeros((len(encoding), 3), np.float32)
+    logits = np.zeros((len(encoding), len(model.labels)), np.float32)
     for row, (start, end) in zip(logits, encoding.offsets, strict=True):
-        row[LABELS.index(next((label for at, label in starts.items() if start <= at < end), "O"))] = 9
+        row[next((model.labels.index(label) for at, label in starts.items() if start <= at < end), 0)] = 9
     assert [work.ids[row] for work in plan.passes for row in work.rows] == encoding.ids
     assert max(len(work.ids) for work in plan.passes) <= model.window
     found = plan.finish(np.split(logits, np.cumsum([len(work.rows) for work in plan.passes])[:-1]))
@@ -74,11 +74,43 @@ def test_a_name_is_found_once_wherever_a_window_ends(model):
         ("B-PER E-PER S-PER S-PER B-LOC I-LOC E-LOC I-LOC", "PER:0-2 PER:2-3 PER:3-4 LOC:4-7 LOC:7-8"),
         ("U-ORG B-ORG L-ORG", "ORG:0-1 ORG:1-3"),
         ("NOUN NOUN -LRB- IN IN", "NOUN:0-1 NOUN:1-2 -LRB-:2-3 IN:3-4 IN:4-5"),
+        ("PER PER O O LOC LOC PER", "PER:0-2 O:2-3 O:3-4 LOC:4-6 PER:6-7"),
+        ("B-PER I-PER MISC MISC O", "PER:0-2 MISC:2-4 O:4-5"),
+        ("b-per i-per o b_loc i_loc", "per:0-2 o:2-3 loc:3-5"),
+        ("B I B O", "ENTITY:0-2 ENTITY:2-3 O:3-4"),
+        ("I I Na Na B P", "I:0-1 I:1-2 Na:2-3 Na:3-4 B:4-5 P:5-6"),
+        ("n n o o", "n:0-1 n:1-2 o:2-3 o:3-4"),
+        ("E-MAIL E-MAIL O L_NAME", "E-MAIL:0-2 O:2-3 L_NAME:3-4"),
+        ("per per PER O", "per:0-2 PER:2-3 O:3-4"),
     ],
 )
-def test_spans_follow_the_scheme(labels, expected):
-    tags = [Tagged(label, 1, index, index + 1) for index, label in enumerate(labels.split())]
-    assert " ".join(f"{span.label}:{span.start}-{span.end}" for span in spans(tags)) == expected
+def test_spans_follow_the_scheme(model, labels, expected):
+    labels = labels.split()
+    tagger = replace(model, labels=tuple(dict.fromkeys(labels)))
+    starts = {2 * index: label for index, label in enumerate(labels)}
+    found = tag(tagger, " ".join("a" * len(labels)), starts, ignore_labels=[])
+    spans = [f"{item['entity_group']}:{item['start'] // 2}-{item['end'] // 2 + 1}" for item in found]
+    assert " ".join(spans) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "tags"),
+    [("O PER LOC", "PER PER LOC LOC"), ("o b-PER i-PER B_LOC I_LOC", "b-PER i-PER B_LOC I_LOC")],
+)
+def test_a_name_of_several_words_is_one_entity_however_its_labels_are_written(model, labels, tags):
+    starts = dict(zip((0, 4, 15, 19), tags.split(), strict=True))
+    found = tag(replace(model, labels=tuple(labels.split())), "Ana Silva left New York", starts)
+    assert [(item["word"], item["entity_group"]) for item in found] == [
+        ("Ana Silva", "PER"),
+        ("New York", "LOC"),
+    ]
+
+
+def test_labels_to_ignore_are_bounded(model):
+    labels = ["O", *map(str, range(999))]
+    assert [item["word"] for item in tag(model, "a cat", {2: "B-PER"}, ignore_labels=labels)] == ["cat"]
+    with pytest.raises(InvalidInput, match="`ignore_labels` has 1001 labels, and the limit is 1000"):
+        tag(model, "a cat", {}, ignore_labels=[*labels, "PER"])
 
 
 def test_a_stride_that_would_multiply_the_work_is_refused(model):

@@ -1,6 +1,8 @@
 """From a labelled file to a live adapter: training moves the served answer the right way."""
 
+import json
 import random
+import re
 
 import pytest
 import transformers
@@ -39,6 +41,30 @@ def test_token_classification(cli, base_paths, tmp_path):
     )
     entities = cli.json("run", "token-classification", "mine", "the Zo.e of a")
     assert [(entity["word"], entity["entity_group"]) for entity in entities] == [("Zo.e", "PER")]
+
+    def retagged(pattern, spelling):
+        (data := tmp_path / "retagged.jsonl").write_text(re.sub(pattern, spelling, unseen.read_text()))
+        return data
+
+    for pattern, spelling in (("[A-Z]-[A-Z]+|O", lambda tag: tag[0].lower()), ("-", "_"), ("[BES]-", "")):
+        assert cli.json("eval", "mine", "--data", retagged(pattern, spelling))["scores"]["entity_f1"] == 1
+    refusal = cli("eval", "mine", "--data", retagged("PER", "PERSON")).error
+    assert "mine cannot give PERSON." in refusal
+    assert "B-PERSON, I-ORG, O, and the model's are O, B-LOC, I-LOC, B-ORG, I-ORG, B-PER, I-PER." in refusal
+
+
+def test_tags_without_prefixes_mean_the_same_in_training_serving_and_eval(cli, base_paths, tmp_path):
+    prefixed = sample_file(tmp_path, "token-classification")
+    (bare := tmp_path / "bare.jsonl").write_text(re.sub("[BES]-", "", prefixed.read_text()))
+    trained = train("token-classification", base_paths["bert"], tmp_path, *QUICK, data=bare)
+    assert trained["labels"] == ["O", "LOC", "ORG", "PER"]
+    cli.json("adapters", "push", "mine", tmp_path / "adapter", "--base", "bert")
+    entities = cli.json("run", "token-classification", "mine", "the hello world of a")
+    assert [(entity["word"], entity["entity_group"]) for entity in entities] == [("hello world", "ORG")]
+    for data in (bare, prefixed):
+        few = write_rows(tmp_path / "few.jsonl", map(json.loads, data.read_text().splitlines()[:15]))
+        scores = cli.json("eval", "mine", "--data", few)["scores"]
+        assert scores == trained["scores"] == {"entity_f1": 1, "precision": 1, "recall": 1}
 
 
 @pytest.mark.parametrize(

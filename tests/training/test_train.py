@@ -127,9 +127,9 @@ def test_labels_that_are_not_classes_are_refused(base_of, tmp_path, labels, caus
 
 def test_doubtful_data_gets_notices(base_of, tmp_path):
     rows = [
-        {"text": "a", "label": "Yes"},
+        {"text": "a", "label": "no"},
         {"text": "a " * 600, "label": "yes"},
-        {"text": "a", "label": "yes"},
+        {"text": "a", "label": "Yes"},
     ]
     outcome = Cli()(
         *train_command(
@@ -144,8 +144,35 @@ def test_doubtful_data_gets_notices(base_of, tmp_path):
         )
     )
     assert outcome.ok
-    for notice in ("one example each: 'Yes'", "differ only in case", "from row 2 on, are cut to 512"):
+    for notice in ("one example each: 'no'.", "Reading 'Yes' as 'yes'.", "from row 2 on, are cut to 512"):
         assert notice in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("task", "clean", "typed"),
+    [
+        (CLASSIFY, ["card", "card", "card", "milk"], ["card", "Card", "card", "milk"]),
+        (
+            "token-classification",
+            ["B-PER O", "B-PER I-PER", "O B-PER"],
+            ["B-PER o", "b_PER I-per", "O B-PER"],
+        ),
+    ],
+)
+def test_labels_in_another_spelling_train_the_clean_files_adapter(base_of, tmp_path, task, clean, typed):
+    results = []
+    for name, labels, validation in (("clean", clean, clean), ("typed", typed, map(str.swapcase, clean))):
+        (folder := tmp_path / name).mkdir()
+        data, held_out = (
+            write_rows(folder / file, [{"text": "the card", "label": label} for label in own])
+            for file, own in (("a.jsonl", labels), ("b.jsonl", validation))
+        )
+        trained = train(
+            task, base_of("bert"), folder, "--epochs", 1, "--validation-data", held_out, data=data
+        )
+        saved = (folder / "adapter" / "adapter_model.safetensors").read_bytes()
+        results.append((trained["labels"], trained["scores"], saved))
+    assert results[0] == results[1]
 
 
 def test_held_out_examples_keep_the_labels_proportions():

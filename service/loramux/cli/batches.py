@@ -40,8 +40,12 @@ class Sender:
         model: str,
         parameters: tasks.Parameters,
         retry_seconds: float,
+        pins: bool = True,
     ) -> None:
-        self.model = model  # becomes the version that first answers, so that one version answers all
+        """With `pins`, the version that answers first is asked from then on, so that it answers all."""
+        self.model = model  # becomes the version that last answered
+        self.versions: set[str] = set()  # all that have answered
+        self._asked, self._pins = model, pins
         self._client, self._task, self._parameters = client, task, parameters
         self._retry_seconds = retry_seconds
         self._has_answered = False
@@ -96,13 +100,13 @@ class Sender:
     def _ask(self, inputs: list[Any]) -> tuple[list[Any], float]:
         if isinstance(inputs[0], list):
             (messages,) = inputs
-            answer, seconds = self._post(*tasks.chat_request(self.model, messages, self._parameters))
+            answer, seconds = self._post(*tasks.chat_request(self._asked, messages, self._parameters))
             return [tasks.chat_result(answer)], seconds
         if isinstance(inputs[0], tuple):
             (together,) = inputs
             results, seconds = self._ask(list(together))
             return [results], seconds
-        return self._post(*tasks.request(self._task, self.model, inputs, self._parameters))
+        return self._post(*tasks.request(self._task, self._asked, inputs, self._parameters))
 
     def _post(self, path: str, body: Any) -> tuple[Any, float]:
         give_up_at, wait = None, _FIRST_WAIT_SECONDS
@@ -121,7 +125,10 @@ class Sender:
                 self._stopped.wait(max(failure.retry_after, wait) * random.uniform(1, 1.5))
                 wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
             else:
-                self.model = response.headers.get("x-loramux-model", self.model)
+                self.model = version = response.headers.get("x-loramux-model", self._asked)
+                self.versions.add(version)
+                if self._pins:
+                    self._asked = version
                 self._has_answered = True
                 return answer, time.monotonic() - began
         raise Cancelled("Stopped.")

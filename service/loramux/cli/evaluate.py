@@ -1,7 +1,7 @@
 """`loramux eval`: scores a served model on a labelled file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -11,15 +11,23 @@ from typer import Argument, Option
 
 from loramux.cli import options, tasks, terminal
 from loramux.cli.batches import Job, Sender
-from loramux.cli.client import Client, route
+from loramux.cli.client import Client, RequestFailed, route
 from loramux.cli.measures import Case, Measure, measure_for
-from loramux.datafiles.examples import LabelledTask, LabelledText, ScoredTask, TaggedSentence, read_examples
+from loramux.datafiles.examples import (
+    LabelledTask,
+    ScoredTask,
+    TaggedSentence,
+    in_one_spelling,
+    labels_in,
+    read_as_written,
+)
 from loramux.datafiles.scores import Scores
-from loramux.datafiles.tags import spans_of
+from loramux.datafiles.tags import kinds_of
 from loramux.errors import InvalidInput
 
 BOUND_MISSED = 3  # the exit status; 1 is an error and 2 a wrong command
 _ROWS_SHOWN = 20
+_TAGS_SHOWN = 40
 # Tasks whose labels are not those of an adapter's head.
 _LABELS = {"next-sentence-prediction": ["IsNext", "NotNext"], "zero-shot-classification": []}
 
@@ -64,15 +72,26 @@ def evaluate(
     )
     with Client(url, key) as client:
         names = [model] if against is None else [model, against]
-        descriptions = [client.call("GET", route("models", name)) for name in names]
+        versions = [_only_version(client, name) for name in names]
+        descriptions = [client.call("GET", route("models", version)) for version in versions]
         task = task or _only_task(model, descriptions[0]["tasks"])
-        examples = read_examples(data, task, reading, skip_bad_rows)
+        written = read_as_written(data, task, reading, skip_bad_rows)
+        # Each model has its own spelling of the labels, and so its own measure.
+        measures = []
         for name, description in zip(names, descriptions, strict=True):
-            _check_labels(name, _LABELS.get(task, description["labels"]), examples)
-        measure = measure_for(task, examples)
+            known = _LABELS.get(task, description["labels"])
+            examples = in_one_spelling(written, known, reading.notify)
+            _check_labels(name, known, examples)
+            measures.append(measure_for(task, examples))
+        measure = measures[0]
         parameters = measure.parameters | tasks.parse_parameters(parameter)
-        senders = [Sender(client, task, name, parameters, retry_seconds) for name in names]
-        runs = [_ask(sender, measure.cases, concurrency, skip_bad_rows) for sender in senders]
+        senders = [
+            Sender(client, task, version, parameters, retry_seconds, pins=False) for version in versions
+        ]
+        runs = [
+            _ask(sender, own.cases, concurrency, skip_bad_rows)
+            for sender, own in zip(senders, measures, strict=True)
+        ]
 
     # Both models are scored on the same rows.
     rows = [jobs for jobs in zip(*runs, strict=True) if not any(job.problem for job in jobs)]
@@ -95,6 +114,30 @@ def evaluate(
         raise typer.Exit(BOUND_MISSED)
 
 
+def _only_version(client: Client, model: str) -> str:
+    """`name@version` for an adapter whose traffic the key may read. For any other, `_ask` sees who answers."""
+    if "@" in model or client.call("GET", route("models", model))["kind"] == "base":
+        return model
+    try:
+        traffic = client.call("GET", route("adapters", model))["traffic"]
+    except RequestFailed as failure:
+        if failure.status == 403:
+            return model
+        raise
+    live = [f"{model}@{version}" for version, share in traffic.items() if share]
+    if len(live) > 1:
+        raise _split(live)
+    return live[0] if live else model
+
+
+def _split(versions: Iterable[str]) -> InvalidInput:
+    first, *others = sorted(versions)
+    return InvalidInput(
+        f"Traffic is split between {first} and {' and '.join(others)}. Name the version to score, "
+        f"or compare two: {others[0]} --against {first}."
+    )
+
+
 def _only_task(model: str, served: list[str]) -> Any:
     """What the model was made for. Most can also give vectors, and some can do more on the side."""
     fitting = [task for task in served if task in (*get_args(LabelledTask), "question-answering")]
@@ -108,14 +151,19 @@ def _only_task(model: str, served: list[str]) -> Any:
 
 def _check_labels(model: str, known: list[str], examples: Sequence[Any]) -> None:
     """Labels that are spelled another way would give a low score that says nothing about the model."""
-    if known and isinstance(examples[0], TaggedSentence):
-        wanted = {span.kind for example in examples for span in example.spans()}
-        unknown = sorted(wanted - {span.kind for span in spans_of(known)})
-    elif known and isinstance(examples[0], LabelledText):
-        wanted = {label for example in examples for label in example.labels}
-        unknown = sorted(wanted - set(known))
-    else:
+    wanted = set(labels_in(examples))
+    if not (known and wanted):
         return
+    if isinstance(examples[0], TaggedSentence):
+        kinds, own = sorted({examples[0].scheme.read(tag)[1] for tag in wanted}), kinds_of(known)
+        if lacking := [kind for kind in kinds if kind not in own]:
+            found, given = (terminal.first_few(names, _TAGS_SHOWN) for names in (sorted(wanted), known))
+            raise InvalidInput(
+                f"{model} cannot give {terminal.first_few(lacking)}. The file's tags are {found}, and the model's "
+                f"are {given}. Rename the file's, check --label-column, or push the adapter with --labels."
+            )
+        return
+    unknown = sorted(wanted - set(known))
     if unknown and len(unknown) == len(wanted):
         raise InvalidInput(
             f"The file's labels ({terminal.first_few(unknown, 4)}) are not those of {model} "
@@ -133,6 +181,8 @@ def _ask(sender: Sender, cases: list[Case], concurrency: int, skip_bad_rows: boo
         bar = progress.add_task(terminal.harmless(sender.model), total=len(cases))
         # One example in a request, so that the latency is what one caller would see.
         for job in sender.send((Job(case, case.input) for case in cases), 1, concurrency):
+            if len(sender.versions) > 1:
+                raise _split(sender.versions)
             if job.problem:
                 complaint = f"{sender.model} refuses row {job.source.example.row}: {job.problem}"
                 if not skip_bad_rows:
@@ -160,7 +210,10 @@ def _changes(measure: Measure, rows: list[tuple[Job[Case], ...]]) -> list[dict[s
         now, before = (measure.show(case, prediction) for prediction in predictions)
         if now == before:
             continue
-        (name, score), (_, other) = (next(iter(measure.score([case], [one]).items())) for one in predictions)
+        (name, score), (_, other) = (
+            next(iter(measure.score([job.source], [one]).items()))
+            for job, one in zip(jobs, predictions, strict=True)
+        )
         gain = other - score if name == "perplexity" else score - other
         changes.append(
             {

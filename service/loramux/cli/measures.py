@@ -18,7 +18,7 @@ from loramux.datafiles.examples import (
     TaggedSentence,
     Text,
 )
-from loramux.datafiles.tags import Span
+from loramux.text.tagging import Span
 
 _MULTI_LABEL_THRESHOLD = 0.5
 

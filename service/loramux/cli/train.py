@@ -15,7 +15,13 @@ from typer import Argument, Option
 
 from loramux.cli import options, terminal
 from loramux.cli.sources import local_adapter
-from loramux.datafiles.examples import LabelledTask, read_examples
+from loramux.datafiles.examples import (
+    LabelledTask,
+    in_one_spelling,
+    labels_in,
+    read_as_written,
+    read_examples,
+)
 from loramux.errors import InvalidInput
 from loramux.training.settings import Method, Quantization, TrainingSettings
 from loramux.uploads.selection import CONFIG
@@ -92,7 +98,10 @@ def train(
         text_column, pair_column, label_column, file_format, encoding, sheet, no_header
     )
     examples = read_examples(data, task, reading, skip_bad_rows)
-    validation = read_examples(validation_data, task, reading, skip_bad_rows) if validation_data else None
+    validation = None
+    if validation_data:
+        written = read_as_written(validation_data, task, reading, skip_bad_rows)
+        validation = in_one_spelling(written, labels_in(examples), reading.notify)
 
     with _quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
         from loramux.training import run

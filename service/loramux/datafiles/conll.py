@@ -25,6 +25,7 @@ class _Layout:
     word: int
     tag: int
     has_spans: bool
+    seen_tags: frozenset[str]
 
 
 def conll_table(name: str, file: TextIO, options: ReadOptions) -> Table:
@@ -69,7 +70,7 @@ def _layout(name: str, lines: list[str], options: ReadOptions) -> _Layout:
             raise InvalidInput(
                 f"In {name}, the tags could be column {candidates}. Choose with --label-column."
             )
-    return _Layout(separator, width, word, tag, tag in spans)
+    return _Layout(separator, width, word, tag, tag in spans, frozenset(map(str.casefold, columns[tag])))
 
 
 def _chosen(options: ReadOptions, role: Role, width: int) -> int | None:
@@ -112,4 +113,7 @@ def _is_comment(line: str, fields: list[str], layout: _Layout) -> bool:
         return True
     if not line.startswith("#"):
         return False
-    return len(fields) != layout.width or (layout.has_spans and not is_span_tag(fields[layout.tag]))
+    if len(fields) != layout.width:
+        return True
+    tag = fields[layout.tag]
+    return layout.has_spans and not (is_span_tag(tag) or tag.casefold() in layout.seen_tags)

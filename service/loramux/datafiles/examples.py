@@ -4,7 +4,8 @@ import ast
 import json
 import math
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any, Literal
 
 from loramux.datafiles import columns
 from loramux.datafiles.columns import find_column, require_column
-from loramux.datafiles.rows import BadRow, ReadOptions, Row, Table, as_text
+from loramux.datafiles.rows import BadRow, Notify, ReadOptions, Row, Table, as_text
+from loramux.datafiles.spelling import spellings
 from loramux.datafiles.tables import open_table
-from loramux.datafiles.tags import Span, as_bio, spans_of
+from loramux.datafiles.tags import uniform_tags
 from loramux.errors import InvalidInput
+from loramux.text.tagging import OUTSIDE, Scheme, Span
 
 LabelledTask = Literal[
     "text-classification",
@@ -35,6 +38,7 @@ ScoredTask = Literal[
 ]
 MASKS = ("[MASK]", "<mask>")
 _BAD_ROWS_SHOWN = 5
+_BIO = Scheme(OUTSIDE, has_prefixes=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +53,8 @@ class LabelledText:
 class TaggedSentence:
     row: int
     words: list[str]
-    tags: list[str]  # BIO or bare, one for each word
+    tags: list[str]  # one for each word
+    scheme: Scheme = _BIO  # the whole file's
 
     @property
     def text(self) -> str:
@@ -63,7 +68,7 @@ class TaggedSentence:
         starts = self.word_starts()
         return [
             Span(kind, starts[first], starts[end - 1] + len(self.words[end - 1]))
-            for kind, first, end in spans_of(self.tags)
+            for kind, first, end in self.scheme.entities(self.tags)
         ]
 
 
@@ -103,7 +108,37 @@ _Parser = Callable[[Row], Example | AnsweredQuestion | RatedPair]
 def read_examples(
     path: Path, task: ScoredTask, options: ReadOptions, skip_bad_rows: bool = False
 ) -> list[Any]:
-    """Every example in the file, all of one type. A bad row is an error, unless they are to be skipped."""
+    """Every example in the file, all of one type, with one spelling for each label."""
+    return in_one_spelling(read_as_written(path, task, options, skip_bad_rows), (), options.notify)
+
+
+def in_one_spelling(examples: list[Any], known: Sequence[str], notify: Notify) -> list[Any]:
+    """Labels and tags take the spelling that they have in `known`, or else their commonest."""
+    if isinstance(examples[0], TaggedSentence):
+        tags, scheme = uniform_tags([example.tags for example in examples], known, notify)
+        return [
+            replace(example, tags=own, scheme=scheme) for example, own in zip(examples, tags, strict=True)
+        ]
+    if isinstance(examples[0], LabelledText):
+        spelled = spellings(Counter(labels_in(examples)), known, notify)
+        return [
+            replace(example, labels=tuple(sorted({spelled[label] for label in example.labels})))
+            for example in examples
+        ]
+    return examples
+
+
+def labels_in(examples: Sequence[Any]) -> list[str]:
+    """Every label or tag, as often as it occurs."""
+    if isinstance(examples[0], TaggedSentence):
+        return [tag for example in examples for tag in example.tags]
+    if isinstance(examples[0], LabelledText):
+        return [label for example in examples for label in example.labels]
+    return []
+
+
+def read_as_written(path: Path, task: ScoredTask, options: ReadOptions, skip_bad_rows: bool) -> list[Any]:
+    """Examples for `in_one_spelling`. A bad row is an error, unless they are to be skipped."""
     examples = []
     problems: list[str] = []
     with open_table(path, options, tagged=task == "token-classification") as table:
@@ -290,4 +325,4 @@ def _tagged_sentence(row: Row, words_column: str, tags_column: str) -> TaggedSen
         raise BadRow("it has an empty word")
     if any(tag.isdecimal() for tag in tags):
         raise BadRow("its tags are numbers, and must be names such as O and B-PER")
-    return TaggedSentence(row.number, words, as_bio(tags))
+    return TaggedSentence(row.number, words, tags)

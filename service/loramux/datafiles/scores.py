@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from statistics import correlation, fmean
 
 from loramux.datafiles.examples import TaggedSentence
-from loramux.datafiles.tags import Span, is_span_tag
+from loramux.text.tagging import Span
 
 Scores = dict[str, float]
 # A run of letters and digits, but each Chinese or Japanese character by itself.
@@ -31,7 +31,7 @@ def classification_scores(
 def tagging_scores(sentences: Sequence[TaggedSentence], predicted: Sequence[Collection[Span]]) -> Scores:
     """Spans are in characters. An entity counts when its kind and both its ends are right, as in CoNLL."""
     expected = [sentence.spans() for sentence in sentences]
-    if not any(is_span_tag(tag) for sentence in sentences for tag in sentence.tags):
+    if not (sentences[0].scheme.outside or sentences[0].scheme.has_prefixes):
         words = [(word, spans) for words, spans in zip(expected, predicted, strict=True) for word in words]
         return {"accuracy": fmean(word.kind == _kind_at(word.start, spans) for word, spans in words)}
     right = sum(len(set(wanted) & set(given)) for wanted, given in zip(expected, predicted, strict=True))

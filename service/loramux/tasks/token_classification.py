@@ -1,19 +1,20 @@
 """Named entities or parts of speech, in a text of any length."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loramux.adapters.blueprint import TOKEN_CLASSIFIER
+from loramux.errors import InvalidInput
 from loramux.parameters import TaggingParameters
 from loramux.tasks.inputs import encode, softmax, window_starts
 from loramux.tasks.work import Model, Pass, Plan
+from loramux.text.tagging import OUTSIDE, Scheme
 from loramux.text.words import Piece, pieces, words
 
 QUICK = True
-_SCHEME = re.compile(r"([BIESLU])[-_](.+)|([BI])", re.DOTALL)  # BIO, BIOES and BILOU
+MAX_IGNORED_LABELS = 1000  # Each of a request's texts reads the list.
 
 
 class Tagged(NamedTuple):
@@ -28,6 +29,9 @@ def serves(model: Model) -> bool:
 
 
 def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
+    count, most = len(parameters.ignore_labels), max(MAX_IGNORED_LABELS, len(model.labels))
+    if count > most:
+        raise InvalidInput(f"`ignore_labels` has {count} labels, and the limit is {most}.")
     encoding = encode(text, model)
     ids = encoding.ids
     room = model.window - model.vocabulary.frame_size()
@@ -43,7 +47,10 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
 
     def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
         scores = softmax(np.concatenate(reads))
-        strategy = parameters.aggregation_strategy
+        strategy, scheme = parameters.aggregation_strategy, Scheme.of(model.labels)
+        ignored = set(parameters.ignore_labels)
+        if scheme.outside and OUTSIDE in ignored:
+            ignored.add(scheme.outside)
         if strategy in ("none", "simple"):
             units = [[piece] for piece in pieces(text, encoding)]
         else:
@@ -56,12 +63,12 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
                 for tag, u in zip(tags, units, strict=True)
             ]
         else:
-            found = [(span, {"entity_group": span.label}) for span in spans(tags)]
+            found = [(span, {"entity_group": span.label}) for span in spans(tags, scheme)]
         return [
             fields
             | {"score": tag.score, "word": text[tag.start : tag.end], "start": tag.start, "end": tag.end}
             for tag, fields in found
-            if tag.label not in parameters.ignore_labels
+            if tag.label not in ignored
         ]
 
     return Plan(passes, finish)
@@ -76,22 +83,7 @@ def _tag(word: list[Piece], scores: np.ndarray, strategy: str, labels: Sequence[
     return Tagged(labels[best], float(row[best]), word[0].start, max(piece.end for piece in word))
 
 
-def spans(tags: Iterable[Tagged]) -> Iterator[Tagged]:
-    """Joins words as their labels' scheme says. A label with no scheme is a span of one word."""
-    members: list[Tagged] = []
-    continues = False
-    for tag in tags:
-        scheme = _SCHEME.fullmatch(tag.label)
-        position, kind = (scheme[1] or scheme[3], scheme[2] or "ENTITY") if scheme else ("S", tag.label)
-        if members and not (continues and position in "IEL" and kind == members[0].label):
-            yield _joined(members)
-            members = []
-        members.append(tag._replace(label=kind))
-        continues = position in "BI"
-    if members:
-        yield _joined(members)
-
-
-def _joined(members: list[Tagged]) -> Tagged:
-    score = sum(member.score for member in members) / len(members)
-    return Tagged(members[0].label, score, members[0].start, members[-1].end)
+def spans(tags: Sequence[Tagged], scheme: Scheme) -> Iterator[Tagged]:
+    for kind, start, end in scheme.spans([tag.label for tag in tags]):
+        score = sum(tag.score for tag in tags[start:end]) / (end - start)
+        yield Tagged(kind, score, tags[start].start, tags[end - 1].end)

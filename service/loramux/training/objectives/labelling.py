@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 
 from loramux.datafiles.examples import LabelledText, TaggedSentence
 from loramux.datafiles.scores import Scores, classification_scores, tagging_scores
-from loramux.datafiles.tags import OUTSIDE, continuation_of
+from loramux.datafiles.tags import continuation_of
 from loramux.errors import InvalidInput
+from loramux.text.tagging import OUTSIDE, Scheme
 from loramux.training.objectives.base import IGNORED, Item, Objective
 
 _MANY_LABELS = 20
@@ -62,12 +63,6 @@ class Classification(Objective):
             )
         if rare:
             self.notify(f"These labels have one example each: {', '.join(map(repr, rare[:10]))}.")
-        spellings = defaultdict(list)
-        for label in counts:
-            spellings[label.casefold()].append(label)
-        for alike in spellings.values():
-            if len(alike) > 1:
-                self.notify(f"{' and '.join(map(repr, alike))} differ only in case, and are separate labels.")
 
 
 class Tagging(Objective):
@@ -120,7 +115,11 @@ class Tagging(Objective):
         for item, ids in zip(items, best, strict=True):
             for word, position in item["first_pieces"].items():
                 tags[item["example"]][word] = self.config.id2label[ids[position]]
-        predicted = [replace(example, tags=own).spans() for example, own in zip(examples, tags, strict=True)]
+        scheme = Scheme.of(self.config.label2id)  # as the server will read them
+        predicted = [
+            replace(example, tags=own, scheme=scheme).spans()
+            for example, own in zip(examples, tags, strict=True)
+        ]
         return tagging_scores(examples, predicted)
 
 
