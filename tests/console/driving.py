@@ -15,7 +15,8 @@ DESKTOP = {"width": 1200, "height": 900}
 
 _PREPARE = """([address, key]) => {
     history.replaceState(null, "", address);
-    key ? sessionStorage.setItem("loramux-key", key) : sessionStorage.clear();
+    sessionStorage.clear();
+    if (key) sessionStorage.setItem("loramux-key", key);
 }"""
 # Each mark's text, its label, and the passage's text before it, without the labels.
 _READ_MARKS = """passage => {
@@ -106,6 +107,9 @@ class Console:
         if not self.page.url.startswith(self.url):
             self.page.goto(self.url)
         self.page.evaluate(_PREPARE, [f"/{place and '#/'}{place}", key])
+        return self.reload()
+
+    def reload(self) -> Self:
         self.page.reload()
         return self.settle()
 

@@ -1,5 +1,6 @@
 """Uploads and releases, through the page."""
 
+import re
 import shutil
 import zipfile
 
@@ -112,3 +113,41 @@ def test_three_versions_share_traffic_and_anothers_change_is_not_overwritten(vis
     share_out()
     expect(console.page.get_by_text("Traffic is now")).to_be_visible()
     assert traffic_of(tenant) == {"1": 50, "2": 30, "3": 20}
+
+
+def test_another_base_is_allowed_for_one_upload_only(visit, tenant, folders):
+    queries = []
+
+    def record(route):
+        address, query = route.request.url.split("?")
+        queries.append(query)
+        route.continue_(url=f"{address}?base=bert")
+
+    console = visit("adapters", tenant.key)
+    console.page.route("**/versions?*", record)
+    console.page.locator("input[webkitdirectory]").set_input_files(folders["intent"])
+    console.page.get_by_label("allow_other_base").check()
+    for outcome in ("is uploaded", "already has this content"):
+        console.button("Upload").click()
+        expect(console.page.locator(".outcome")).to_contain_text(outcome)
+    assert queries == ["base=bert&allow_other_base=true", "base=bert"]
+
+
+def test_a_version_that_is_not_ready_says_so_wherever_it_is_listed(visit, stocked):
+    def lose_the_second_version(route):
+        body = route.fetch().json()
+        for adapter in body.get("items", [body]):
+            for version in adapter["versions"]:
+                version["state"] = "missing" if version["version"] == 2 else "ready"
+        route.fulfill(json=body)
+
+    console = visit("key", stocked.key)
+    page = console.page
+    page.route(re.compile(r"/v1/adapters(/intent|\?.*)$"), lose_the_second_version)
+    console.follow("Adapters")
+    expect(page.locator(".trouble")).to_have_text(["@2 is missing"])
+    console.follow("intent")
+    expect(page.locator(".trouble")).to_have_text(["@2 is missing"])
+    expect(page.locator(".versions > li").first).to_contain_text("lost this version's files")
+    console.follow("Compare with @1", "Classify text")
+    expect(console.field("Compare with").locator("option:checked")).to_have_text("intent@2 (missing)")

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from tests.console.driving import answer, as_bars, bars_in, expect
 from tests.support import tokenizers
+from tests.support.server import wait_for
 
 SENTENCE = "The cat drank the milk because it was hungry."
 WORDS = ["[CLS]", "the", "cat", "drank", "the", "milk", "because", "it", "was", "hungry", ".", "[SEP]"]
@@ -64,3 +65,23 @@ def test_words_are_read_from_other_vocabularies_and_stay_text(visit, tenant):
         console.field("Text").fill(typed)
         console.button("Show").click()
         expect(words).to_have_text(shown)
+
+
+def test_numbers_are_never_left_standing_under_another_models_name(visit, tenant):
+    console = visit("attention", tenant.key)
+    status, words = console.page.get_by_role("status"), console.page.locator(".words button")
+    expect(status).to_have_text("bert · last layer · mean of the heads")
+    held = []
+    console.page.route("**/llama/attention", lambda route: held.append(route))
+    console.field("Model").select_option("llama")
+    expect(status).to_have_text("Loading llama…")
+    expect(console.page.locator(".weights")).to_have_css("opacity", "0.3")
+    wait_for(lambda: console.page.title() and held)  # a call to the page lets its routes run
+    held[0].continue_()
+    expect(status).to_have_text("llama · last layer · mean of the heads")
+    expect(words.first).to_have_text("<s>")
+
+    console.field("Text").fill("")
+    console.field("Model").select_option("bert")
+    expect(console.alert).to_have_text("Type a text.")
+    expect(words).to_have_count(0)

@@ -55,6 +55,14 @@ def type_everywhere(console) -> None:
         area.fill(f"{TEXT} {number}")
 
 
+def overfill(console) -> None:
+    """Where the form can truncate, makes that necessary."""
+    if (switch := console.field("Truncate long text")).count():
+        area = console.page.locator("textarea").first
+        area.fill(area.input_value() + " the" * 600)
+        switch.check()
+
+
 def test_snippets_give_the_answer_that_the_page_got(visit, stocked, run_snippets):
     console = visit("", stocked.key)
     for title, languages in {
@@ -68,6 +76,7 @@ def test_snippets_give_the_answer_that_the_page_got(visit, stocked, run_snippets
     }.items():
         console.follow(title)
         type_everywhere(console)
+        overfill(console)
         with console.page.expect_response("**/v1/models/*/*") as response:
             console.button("Run").press("Enter")
         expected = fractions(response.value.json())
@@ -86,17 +95,26 @@ def test_snippets_give_the_answer_that_the_page_got(visit, stocked, run_snippets
 def test_snippets_write_what_the_page_wrote(visit, stocked, run_snippets):
     console = visit("", stocked.key)
 
+    # Another seed might draw the end token first.
+    console.page.evaluate("() => { crypto.getRandomValues = (array) => array.fill(5); }")
+
     def write(title, options, part):
         console.follow(title)
         type_everywhere(console)
+        overfill(console)
         for label, value in options.items():
             console.field(label).fill(value)
         written = console.run().locator(part).text_content()
         assert written, title
+        console.page.locator("textarea").fill("Typed after the answer")
+        expect(console.page.get_by_text("Run again to send your changes.")).to_be_visible()
         return written
 
-    for title in ("Generate text", "Chat"):
-        written = write(title, {"New tokens": "8", "Temperature": "0.7", "Seed": "5"}, ".written")
+    for title, options in (
+        ("Generate text", {"Temperature": "0.7"}),
+        ("Chat", {"Temperature": "", "Seed": "5"}),
+    ):
+        written = write(title, {"New tokens": "8", **options}, ".written")
         curl, grpcurl, python = run_snippets(console)
         events = map(json.loads, re.findall(r"^data: ({.*)$", curl, re.MULTILINE))
         pieces = [e["token"]["text"] if "token" in e else e["choices"][0]["delta"]["content"] for e in events]

@@ -1,5 +1,7 @@
 """What the page shows for each task, against what the API answers."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -139,3 +141,108 @@ def test_a_failure_is_shown_in_the_servers_words_and_then_replaced(visit, tenant
 
     console.follow("Tag entities")
     expect(console.page.get_by_text("None of your models answers token-classification.")).to_be_visible()
+
+
+def test_no_other_model_answers_for_the_one_in_the_address(visit, server, stocked):
+    console = visit("try/text-classification?model=intent@9&versus=entities", stocked.key)
+    expect(console.alert).to_contain_text(["intent has no version 9.", "entities does not answer text-class"])
+    panes = console.run()
+    expect(panes.first.get_by_role("alert")).to_contain_text("intent has no version 9.")
+    assert bars_in(console.page) == []
+
+    console = visit("try/text-classification?model=../adapters%3F<b>", stocked.key)
+    expect(console.alert).to_have_text("There is no model ../adapters?<b>.")
+    console.field("Model").select_option("intent")
+    expect(console.alert).to_have_count(0)
+
+    # This key's list has no versions, but it may name one.
+    key = server.admin.post(f"/v1/tenants/{stocked.name}/keys", json={"scopes": ["infer"]}).json()["key"]
+    console = visit("try/text-classification?model=intent@2", key)
+    found = answer(stocked, "intent@2", "text-classification", console.field("Text").input_value())
+    assert bars_in(console.run()) == as_bars(found[0])
+
+
+@pytest.mark.parametrize("title", ["Generate text", "Chat"])
+def test_a_stream_without_its_last_event_is_marked_as_cut_off(visit, tenant, title):
+    def without_the_end(route):
+        events = route.fetch().text().split("\n\n")
+        route.fulfill(body="\n\n".join(events[:3]) + "\n\n")
+
+    console = visit("", tenant.key)
+    console.follow(title)
+    console.field("New tokens").fill("6")
+    expect(console.run().get_by_role("status")).to_contain_text("6 tokens in")
+    console.page.route(re.compile("/(text-generation|completions)$"), without_the_end)
+    expect(console.run().get_by_role("status")).to_have_text("Cut off")
+    expect(console.alert).to_have_text("The connection broke before the answer ended.")
+    expect(console.page.locator(".written")).not_to_be_empty()
+
+
+def test_only_what_the_form_shows_is_sent(visit, tenant):
+    console = visit("try/text-generation", tenant.key)
+    console.field("New tokens").fill("2")
+
+    def sent():
+        with console.page.expect_request("**/text-generation") as request:
+            console.run()
+        return request.value.post_data_json["parameters"]
+
+    expect(console.field("Temperature")).to_have_value("0")
+    assert sent() == {"max_new_tokens": 2, "temperature": 0}
+    console.field("Temperature").fill("")
+    parameters = sent()
+    assert parameters.keys() == {"max_new_tokens", "seed"}
+    expect(console.page.locator(".answer")).to_contain_text(f"Seed: {parameters['seed']}")
+
+
+def test_a_text_that_is_too_long_can_be_truncated(visit, stocked):
+    text = "the card " * 300
+    console = visit("try/text-classification?model=intent", stocked.key)
+    console.field("Text").fill(text)
+    expect(console.run().get_by_role("alert")).to_contain_text("ask for truncation")
+    console.field("Truncate long text").check()
+    found = answer(stocked, "intent", "text-classification", text, truncation=True)
+    assert bars_in(console.run()) == as_bars(found[0])
+
+    console.follow("Generate text")
+    console.field("Prompt").fill(text * 8)
+    console.field("New tokens").fill("2")
+    expect(console.run().get_by_role("alert")).to_contain_text("set truncate")
+    console.field("Truncate to").fill("10")
+    expect(console.run().get_by_role("status")).to_contain_text("2 tokens in")
+
+
+def test_a_draft_outlasts_a_reload_but_not_its_key(visit, stocked, tenant):
+    console = visit("try/text-classification?model=entailment", stocked.key)
+    console.field("Text").fill(AWKWARD)
+    console.field("Model").select_option("intent@1")
+    console.field("Compare with").select_option("intent@2")
+    console.field("Truncate long text").check()
+    console.reload()
+    for label, value in {"Text": AWKWARD, "Model": "intent@1", "Compare with": "intent@2"}.items():
+        expect(console.field(label)).to_have_value(value)
+    expect(console.field("Truncate long text")).to_be_checked()
+
+    def use_key(key):
+        console.field("API key").fill(key)
+        console.button("Use this key").click()
+        expect(console.page.locator("h1")).to_have_text("Fill a mask")
+
+    console.follow("Attention")
+    console.field("Text").fill("a secret")
+    expect(console.reload().field("Text")).to_have_value("a secret")
+    console.follow("Try", "Fill a mask")
+    console.field("Text").fill("a secret [MASK]")
+    console.follow("Key")
+    console.button("Forget the key").click()
+    expect(console.page.get_by_text("This server needs a tenant's key.")).to_be_visible()
+    assert console.page.evaluate("sessionStorage.length") == 0
+    use_key(tenant.key)
+    expect(console.field("Text")).to_have_value("Paris is the [MASK] of France.")
+
+    console.field("Text").fill("another secret [MASK]")
+    console.follow("Key")
+    use_key(stocked.key)
+    expect(console.field("Text")).to_have_value("Paris is the [MASK] of France.")
+    console.follow("Attention")
+    expect(console.field("Text")).not_to_have_value("a secret")

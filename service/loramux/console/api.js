@@ -18,6 +18,7 @@ export class ApiError extends Error {
 }
 
 const UNREACHABLE = "The server cannot be reached. Check that it is running.";
+export const BROKEN = "The connection broke before the answer ended.";
 
 /** Gives the response if it is a success, and otherwise throws an `ApiError`. */
 export async function send(path, { method = "GET", body, headers, signal } = {}) {
@@ -68,7 +69,7 @@ export async function* events(response) {
   let unfinished = "";
   for (;;) {
     const { done, value } = await reader.read().catch((error) => {
-      throw error.name === "AbortError" ? error : new ApiError("The connection broke before the answer ended.");
+      throw error.name === "AbortError" ? error : new ApiError(BROKEN);
     });
     if (done) return;
     const lines = (unfinished + value).split("\n");

@@ -1,5 +1,7 @@
 // The caller's key. It lasts as long as the tab, and goes nowhere but the Authorization header.
 
+import { forgetDrafts } from "./drafts.js";
+
 const ITEM = "loramux-key";
 let key = "";
 
@@ -14,6 +16,7 @@ export function hasKey() {
 }
 
 export function setKey(secret) {
+  if (secret !== key) forgetDrafts();
   key = secret;
   try {
     if (key) sessionStorage.setItem(ITEM, key);

@@ -26,7 +26,7 @@ async function show({ moveFocus = true } = {}) {
   const [path, search] = location.hash.split("?");
   const [, asked, item] = path.split("/");
   const name = VIEWS.has(asked) ? asked : "try";
-  if (name !== "key") lastPlace = location.hash || "#/try";
+  if (name !== "key") lastPlace = path || "#/try"; // the query names models, which another key may not have
   for (const link of document.querySelectorAll("header nav a")) {
     link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   }

@@ -1,6 +1,7 @@
-// How sizes, times, traffic rules and notices are shown.
+// How sizes, times, traffic rules, states and notices are shown.
 
 import { el } from "../dom.js";
+import { troubleOf } from "../models.js";
 import { prose } from "../widgets.js";
 
 export function size(bytes) {
@@ -17,6 +18,11 @@ export function time(iso) {
 export function rule(traffic) {
   const shares = Object.entries(traffic).map(([version, share]) => `@${version}\u00a0${share}%`);
   return shares.join(", ") || "no traffic";
+}
+
+export function stateBadge(version) {
+  const trouble = troubleOf(version);
+  return trouble && el("span", { class: "badge trouble" }, `@${version.version}\u00a0is ${trouble}`);
 }
 
 export function notices(texts) {

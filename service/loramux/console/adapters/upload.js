@@ -30,6 +30,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
   const activate = el("select", {}, options(ACTIVATION));
   const task = el("select", {}, options(HEAD_TASKS));
   const labels = el("textarea", { rows: 2, "--rows": 2, dir: "auto", placeholder: "As the files say" });
+  const otherBase = el("input", { type: "checkbox" });
   const outcome = el("div", { class: "stack outcome", role: "status" });
   const summary = el("p", { class: "chosen", role: "status" });
   let files = [];
@@ -57,6 +58,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
     if (task.value) parts.append("task", task.value);
     if (labels.value.trim()) parts.append("labels", JSON.stringify(lines(labels.value)));
     const query = new URLSearchParams({ base: base.value, ...(activate.value && { activate: activate.value }) });
+    if (otherBase.checked) query.set("allow_other_base", "true");
     const progress = el("progress", { "aria-label": "Upload", value: 0 });
     const stage = note("Sending…");
     fill(outcome, progress, stage);
@@ -66,6 +68,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
         progress.value = share;
         if (share === 1) stage.textContent = "The server is checking it…";
       });
+      otherBase.checked = false; // it was meant for these files only
       await onUploaded(body);
       const link = el("a", { href: `#/adapters/${body.name}` }, `${body.name}@${body.version}`);
       const ending = status === 201 ? " is uploaded." : " already has this content.";
@@ -89,6 +92,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
       field("Base", base),
       wideField("Traffic it takes", activate),
     ),
+    field(["Allow an adapter made for another checkpoint (", el("code", {}, "allow_other_base"), ")"], otherBase),
     el(
       "details",
       {},

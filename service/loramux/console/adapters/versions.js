@@ -2,7 +2,7 @@
 
 import { el } from "../dom.js";
 import { button, counted } from "../widgets.js";
-import { notices, size, time } from "./format.js";
+import { notices, size, stateBadge, time } from "./format.js";
 
 export function versionList(adapter, { download, remove }) {
   const newestFirst = adapter.versions.toSorted((left, right) => right.version - left.version);
@@ -19,6 +19,7 @@ export function versionList(adapter, { download, remove }) {
         {},
         el("h3", {}, name),
         el("span", { class: share ? "badge live" : "badge" }, share ? `${share}% of traffic` : "No traffic"),
+        stateBadge(version),
         el(
           "div",
           { class: "actions" },
@@ -35,6 +36,8 @@ export function versionList(adapter, { download, remove }) {
         el("br"),
         version.tasks.join(", "),
       ),
+      version.state === "missing" &&
+        el("p", { class: "message failure" }, "The server has lost this version's files, so it cannot answer."),
       labels.length > 0 &&
         el("details", {}, el("summary", {}, counted(labels.length, "label")), el("ul", { class: "labels" }, labels)),
       notices(version.notices),

@@ -4,7 +4,7 @@ import { get, getBases, getEveryPage } from "../api.js";
 import { el, fill } from "../dom.js";
 import { counted, heading, note } from "../widgets.js";
 import { adapterDetail } from "./detail.js";
-import { rule } from "./format.js";
+import { rule, stateBadge } from "./format.js";
 import { uploadForm } from "./upload.js";
 
 const ROWS_SHOWN = 100;
@@ -55,6 +55,7 @@ function row({ name, versions, traffic }) {
     "li",
     {},
     el("a", { href: `#/adapters/${name}` }, name),
+    versions.map(stateBadge),
     el("span", { class: "badge" }, rule(traffic)),
     el("small", {}, `${counted(versions.length, "version")} on ${bases}`),
   );

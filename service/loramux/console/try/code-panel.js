@@ -1,4 +1,4 @@
-// Shows the current request as code, ready to copy.
+// Shows a request as code, ready to copy.
 
 import { el } from "../dom.js";
 import { hasKey } from "../key.js";
@@ -7,10 +7,12 @@ import { WRITERS } from "./snippets.js";
 
 let language = "curl";
 
-/** Gives `{element, refresh}`. */
-export function codePanel(currentRequest, server) {
+/** Gives `{element, show}`. */
+export function codePanel(server) {
   const code = el("code");
   const status = el("span", { class: "status", role: "status" });
+  const behind = note("This request gave the answer above. Run again to send your changes.");
+  let request;
   const tabs = Object.keys(WRITERS).map((name) =>
     button(name, () => {
       language = name;
@@ -18,8 +20,14 @@ export function codePanel(currentRequest, server) {
     }),
   );
 
+  function show(shown, formDiffers) {
+    request = shown;
+    behind.hidden = !formDiffers;
+    refresh();
+  }
+
   function refresh() {
-    code.textContent = WRITERS[language](currentRequest(), server);
+    code.textContent = WRITERS[language](request, server);
     status.textContent = "";
     for (const tab of tabs) tab.setAttribute("aria-pressed", tab.textContent === language);
   }
@@ -35,7 +43,6 @@ export function codePanel(currentRequest, server) {
     }
   }
 
-  refresh();
   const element = el(
     "section",
     { class: "card code", "aria-label": "The request as code" },
@@ -46,8 +53,9 @@ export function codePanel(currentRequest, server) {
       status,
       button("Copy", copy),
     ),
+    behind,
     el("pre", {}, code),
     hasKey() && note("Set ", el("code", {}, "LORAMUX_KEY"), " to your key first."),
   );
-  return { element, refresh };
+  return { element, show };
 }

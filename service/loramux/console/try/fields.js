@@ -18,19 +18,19 @@ const KINDS = {
     read: ({ value }) => value.trim() || undefined,
   },
   number: {
-    control: ({ min, step, placeholder, required }) =>
-      el("input", { type: "number", min, step, placeholder, required }),
+    control: ({ min, max, step, placeholder }) => el("input", { type: "number", min, max, step, placeholder }),
     read: ({ value }) => (value === "" ? undefined : Number(value)),
   },
   choice: { control: ({ choices }) => el("select", {}, options(choices)), read: ({ value }) => value },
-  check: { control: () => el("input", { type: "checkbox" }), read: ({ checked }) => checked },
+  check: { control: () => el("input", { type: "checkbox" }), read: ({ checked }) => checked || undefined },
 };
 
-/** Gives `{name, element, read}`. */
-export function taskField(description) {
+/** Gives `{name, element, read, typed}`. `typed` gives what to pass as `saved` to have the field back. */
+export function taskField(description, saved = description.value) {
   const kind = KINDS[description.type];
   const control = kind.control(description);
-  if (description.value !== undefined) control.value = description.value;
+  const property = description.type === "check" ? "checked" : "value";
+  if (saved !== undefined) control[property] = saved;
   const read = () => (description.optional && control.value === "" ? undefined : kind.read(control));
-  return { name: description.name, element: field(description.label, control), read };
+  return { name: description.name, element: field(description.label, control), read, typed: () => control[property] };
 }

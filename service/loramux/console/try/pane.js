@@ -1,6 +1,6 @@
 // Runs one request, and shows its answer as it comes.
 
-import { events, send } from "../api.js";
+import { ApiError, BROKEN, events, send } from "../api.js";
 import { el, fill } from "../dom.js";
 import { counted, failure, note } from "../widgets.js";
 
@@ -9,7 +9,13 @@ export function answerPane(task, request, values, signal) {
   const title = el("h2", {}, request.model);
   const status = el("span", { class: "status", role: "status" }, "Running…");
   const body = el("div", { class: "stack" });
-  const element = el("section", { class: "card answer", "aria-busy": "true" }, el("header", {}, title, status), body);
+  const element = el(
+    "section",
+    { class: "card answer", "aria-busy": "true" },
+    el("header", {}, title, status),
+    el("div", { class: "stack" }, body, values.seed !== undefined && note(`Seed: ${values.seed}`)),
+  );
+  let begun = false;
   const began = performance.now();
   const elapsed = () => `${Math.round(performance.now() - began).toLocaleString("en")} ms`;
 
@@ -17,8 +23,9 @@ export function answerPane(task, request, values, signal) {
     const response = await send(request.path, { method: "POST", body: request.body, signal });
     const answering = response.headers.get("X-Loramux-Model");
     if (answering && answering !== request.model) title.textContent = `${request.model} → ${answering}`;
+    begun = true;
     if (task.stream) return follow(response);
-    const answer = await response.json();
+    const answer = await response.json().catch(() => Promise.reject(new ApiError(BROKEN)));
     status.textContent = elapsed();
     fill(body, task.draw(answer, values));
   }
@@ -29,18 +36,21 @@ export function answerPane(task, request, values, signal) {
     const prompt = el("span", { class: "prompt" }, task.stream.opening(values));
     fill(body, el("p", { class: "passage", dir: "auto" }, prompt, written));
     let tokens = 0;
+    let ended = false;
     for await (const event of events(response)) {
       const { text, isToken, finish } = task.stream.read(event);
       written.append(text);
       tokens += isToken;
       if (finish === "length") body.append(note("It reached the limit of new tokens."));
+      if (finish) ended = true;
     }
+    if (!ended) throw new ApiError(BROKEN);
     status.textContent = `${counted(tokens, "token")} in ${elapsed()}, the first after ${untilFirst}`;
   }
 
   const done = run()
     .catch((error) => {
-      status.textContent = signal.aborted ? "Stopped" : "";
+      status.textContent = signal.aborted ? "Stopped" : begun ? "Cut off" : "";
       if (!signal.aborted) body.append(failure(error));
     })
     .finally(() => element.removeAttribute("aria-busy"));

@@ -8,12 +8,16 @@ import { candidates, entities, extracts, passage, vectors } from "./answers.js";
 
 const text = (value, more) => ({ name: "text", label: "Text", type: "text", value, ...more });
 const secondText = (value, more) => text(value, { name: "second", label: "Second text", rows: 1, ...more });
-const topK = (label, value) => ({ name: "top_k", label, type: "number", value, min: 1, placeholder: "default" });
-const newTokens = { name: "max_new_tokens", label: "New tokens", type: "number", value: 64, min: 1 };
+const number = (name, label, more) => ({ name, label, type: "number", min: 1, placeholder: "default", ...more });
+const topK = (label, value) => number("top_k", label, { value, max: 1000 });
+const newTokens = number("max_new_tokens", "New tokens", { value: 64 });
+const truncation = { name: "truncation", label: "Truncate long text", type: "check" };
+const strategyOf = (truncation) => truncation && "TRUNCATION_LONGEST_FIRST";
 const sampling = [
   newTokens,
-  { name: "temperature", label: "Temperature", type: "number", value: 0, min: 0, step: "any", required: true },
-  { name: "seed", label: "Seed", type: "number", min: 0, placeholder: "random" },
+  number("temperature", "Temperature", { value: 0, min: 0, max: 1000, step: "any" }),
+  number("seed", "Seed", { min: 0, max: Number.MAX_SAFE_INTEGER, placeholder: "random" }),
+  number("truncate", "Truncate to", { placeholder: "all tokens" }),
 ];
 
 const ARTICLE =
@@ -26,10 +30,10 @@ export const TASKS = [
     title: "Fill a mask",
     summary: "Predicts the word behind each [MASK].",
     inputs: [text("Paris is the [MASK] of France.")],
-    options: [topK("Candidates", 5)],
-    rest: ({ text, top_k }) => ({ inputs: text, parameters: { top_k } }),
+    options: [topK("Candidates", 5), truncation],
+    rest: ({ text, ...parameters }) => ({ inputs: text, parameters }),
     rpc: "FillMask",
-    grpc: ({ text, top_k }) => ({ texts: [text], top_k }),
+    grpc: ({ text, ...parameters }) => ({ texts: [text], ...parameters }),
     draw: candidates,
   },
   {
@@ -37,13 +41,15 @@ export const TASKS = [
     title: "Classify text",
     summary: "Labels a whole text, or a pair of texts.",
     inputs: [text("My new card still has not arrived."), secondText("", { optional: true })],
-    options: [topK("Labels", 5)],
-    rest: ({ text, second, top_k }) => ({
-      inputs: second ? { text, text_pair: second } : text,
-      parameters: { top_k },
-    }),
+    options: [topK("Labels", 5), truncation],
+    rest: ({ text, second, ...parameters }) => ({ inputs: second ? { text, text_pair: second } : text, parameters }),
     rpc: "Classify",
-    grpc: ({ text, second, top_k }) => ({ texts: [text], text_pairs: second && [second], top_k }),
+    grpc: ({ text, second, top_k, truncation }) => ({
+      texts: [text],
+      text_pairs: second && [second],
+      top_k,
+      truncation: strategyOf(truncation),
+    }),
     draw: ([labels]) => bars(labels),
   },
   {
@@ -101,7 +107,8 @@ export const TASKS = [
     grpc: ({ text, max_new_tokens, ...parameters }) => ({
       messages: [{ role: "user", content: text }],
       max_new_tokens,
-      parameters,
+      // The OpenAI route samples when it is given no temperature, and gRPC has to be told to.
+      parameters: { ...parameters, do_sample: parameters.temperature === undefined || undefined },
     }),
     stream: {
       opening: () => "",
@@ -135,7 +142,7 @@ export const TASKS = [
       text("The train was two hours late and nobody told us why."),
       { name: "candidate_labels", label: "Labels, one a line", type: "lines", value: "travel\ncooking\nsport" },
     ],
-    options: [{ name: "multi_label", label: "Several may apply", type: "check" }],
+    options: [{ name: "multi_label", label: "Several may apply", type: "check" }, truncation],
     rest: ({ text, ...parameters }) => ({ inputs: text, parameters }),
     rpc: "ClassifyZeroShot",
     grpc: ({ text, ...parameters }) => ({ texts: [text], ...parameters }),
@@ -146,10 +153,13 @@ export const TASKS = [
     title: "Summarize",
     summary: "Shortens a text, with an encoder-decoder such as T5 or BART.",
     inputs: [text(ARTICLE)],
-    options: [{ ...newTokens, value: undefined, placeholder: "default" }],
-    rest: ({ text, ...generate_parameters }) => ({ inputs: text, parameters: { generate_parameters } }),
+    options: [{ ...newTokens, value: undefined }, truncation],
+    rest: ({ text, truncation, ...generate_parameters }) => ({
+      inputs: text,
+      parameters: { generate_parameters, truncation },
+    }),
     rpc: "Summarize",
-    grpc: ({ text, max_new_tokens }) => ({ texts: [text], max_new_tokens }),
+    grpc: ({ text, ...parameters }) => ({ texts: [text], ...parameters }),
     draw: ([result]) => passage(result.summary_text),
   },
   {
@@ -160,6 +170,7 @@ export const TASKS = [
     options: [
       { name: "src_lang", label: "From", type: "word", placeholder: "default" },
       { name: "tgt_lang", label: "To", type: "word", placeholder: "default" },
+      truncation,
     ],
     rest: ({ text, ...parameters }) => ({ inputs: text, parameters }),
     rpc: "Translate",
@@ -171,10 +182,10 @@ export const TASKS = [
     title: "Embed",
     summary: "Turns a text into a vector. With a second text, it also shows how alike the two are.",
     inputs: [text("Where is my card?"), secondText("My card has not arrived.", { optional: true })],
-    options: [],
-    rest: ({ text, second }) => ({ inputs: second ? [text, second] : [text] }),
+    options: [truncation],
+    rest: ({ text, second, truncation }) => ({ inputs: second ? [text, second] : [text], truncate: truncation }),
     rpc: "Embed",
-    grpc: ({ text, second }) => ({ texts: second ? [text, second] : [text] }),
+    grpc: ({ text, second, truncation }) => ({ texts: second ? [text, second] : [text], truncate: truncation }),
     draw: vectors,
   },
   {
@@ -182,10 +193,14 @@ export const TASKS = [
     title: "Next sentence",
     summary: "Says whether the second text follows the first.",
     inputs: [text("The man went to the store."), secondText("He bought a gallon of milk.")],
-    options: [],
-    rest: ({ text, second }) => ({ inputs: { text, text_pair: second } }),
+    options: [truncation],
+    rest: ({ text, second, ...parameters }) => ({ inputs: { text, text_pair: second }, parameters }),
     rpc: "PredictNextSentence",
-    grpc: ({ text, second }) => ({ texts: [text], text_pairs: [second] }),
+    grpc: ({ text, second, truncation }) => ({
+      texts: [text],
+      text_pairs: [second],
+      truncation: strategyOf(truncation),
+    }),
     draw: ([labels]) => bars(labels),
   },
 ];
