@@ -37,7 +37,7 @@ export function versionList(adapter, { download, remove }) {
         version.tasks.join(", "),
       ),
       version.state === "missing" &&
-        el("p", { class: "message failure" }, "The server has lost this version's files, so it cannot answer."),
+        el("p", { class: "message failure" }, "The server has lost this version's files. Upload them again to mend it."),
       labels.length > 0 &&
         el("details", {}, el("summary", {}, counted(labels.length, "label")), el("ul", { class: "labels" }, labels)),
       notices(version.notices),
