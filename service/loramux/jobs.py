@@ -88,6 +88,8 @@ class BaseInfo:
     tasks: tuple[str, ...]  # what it answers with no adapter
     window: int  # tokens
     weight_bytes: int
+    labels: tuple[str, ...] = ()  # of its own classifier, if it has one
+    attention_shape: tuple[int, int] | None = None  # layers and heads, if it answers `attention`
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,6 +60,21 @@ REFUSED = [
     (TAG, {"inputs": "a", "parameters": {"aggregation_strategy": "best"}}, "'average' or 'max'"),
     (GENERATE, generating(adapter_id="other"), "`parameters.adapter_id` is not supported."),
     (GENERATE, generating(num_beams=4), "`num_beams`"),
+    (
+        GENERATE,
+        generating(logit_bias=dict.fromkeys(map(str, range(40_000)), 1)),
+        "between 0 and 1024, not 40000",
+    ),
+    (GENERATE, generating(min_p=2), "`min_p` must be between 0 and 1"),
+    (CONVERSE, conversing(messages=CHAT * 2049), "`messages` must have at most 2048"),
+    (SUMMARIZE, generating(prefix="a" * 10_001), "The length of `prefix`"),
+    (
+        ANSWER,
+        {"inputs": {"question": "a", "context": "a"}, "parameters": {"max_answer_len": 513}},
+        "`max_answer_len`",
+    ),
+    (FILL, {"inputs": MASKED, "parameters": {"targets": ["a" * 201]}}, "A target's length"),
+    ("/v1/embeddings", {"model": "embedder", "input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
     (GENERATE, generating(typical_p=0.5), "`parameters.typical_p`"),
     (GENERATE, generating(truncation=True), "Use `truncate`."),
     (GENERATE, generating(temperature=math.nan), "`parameters.temperature` must be a finite number"),
@@ -187,6 +202,32 @@ def test_damaged_messages_are_the_callers_fault(zoo, messages, cause):
         zoo.rpc.send("Classify", messages)
     assert raised.value.code() == StatusCode.INVALID_ARGUMENT
     assert cause in raised.value.details()
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "cause"),
+    [
+        (
+            GENERATE,
+            generating(grammar={"type": "json", "value": {"enum": list(range(40_000))}}),
+            "compact JSON",
+        ),
+        ("/v1/models/bert/attention", {"inputs": ["a " * 254] * 300}, "The answer could take more than"),
+        (
+            ZERO_SHOT,
+            {
+                "inputs": "a",
+                "parameters": {"candidate_labels": ["a" * 30_000], "hypothesis_template": "{}" * 30_000},
+            },
+            "900,000,000 characters",
+        ),
+    ],
+    ids=["schema", "answer", "hypothesis"],
+)
+def test_a_request_that_would_cost_too_much_is_too_large(zoo, url, body, cause):
+    response = zoo.tenant.http.post(url, json=body)
+    assert (response.status_code, response.json()["code"]) == (413, "too_large")
+    assert cause in response.json()["error"]
 
 
 def test_only_the_bad_requests_among_good_ones_fail(zoo):

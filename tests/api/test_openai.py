@@ -1,6 +1,7 @@
 """The OpenAI routes through the `openai` client, held against transformers and PEFT."""
 
 import json
+import shutil
 from typing import Literal
 
 import openai
@@ -9,6 +10,7 @@ import pytest
 import safetensors.torch
 from huggingface_hub import InferenceClient
 
+from tests.api.rpcs import Rpcs
 from tests.api.zoo import CHAT, PROMPT, close_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
@@ -34,6 +36,8 @@ def test_a_base_says_what_its_weights_take(zoo, base_paths):
     expected = pytest.approx(sum(tensor.nbytes for tensor in stored.values()), rel=0.01)
     assert zoo.openai.models.retrieve("llama").weight_bytes == expected
     assert zoo.rpc("GetModel", model="llama").model.weight_bytes == expected
+    described = zoo.rpc("GetModel", model="bert").model
+    assert (described.layers, described.heads, described.labels) == (2, 4, [])
 
 
 def test_completion_and_its_defaults(zoo):
@@ -49,6 +53,37 @@ def test_completion_and_its_defaults(zoo):
     )
     sampled = zoo.openai.completions.create(model="writer", prompt=PROMPT, n=3, seed=1)
     assert len({choice.text for choice in sampled.choices}) == 3
+
+
+def test_a_stop_string_waits_for_min_tokens(zoo):
+    options = {"prompt": PROMPT, "max_tokens": 30, "logprobs": 0, **GREEDY}
+    [whole] = zoo.openai.completions.create(**options).choices
+    early, late = whole.logprobs.tokens[1], whole.text[whole.logprobs.text_offset[10] :][:6]
+    assert zoo.openai.completions.create(stop=[early], **options).usage.completion_tokens <= 2
+    answer = zoo.openai.completions.create(stop=[early, late], extra_body={"min_tokens": 10}, **options)
+    assert 10 < answer.usage.completion_tokens < 30
+    assert whole.text[: whole.logprobs.text_offset[10]].startswith(answer.choices[0].text[:10])
+    assert early in answer.choices[0].text
+
+
+def test_an_adapters_defaults_reach_every_protocol(zoo, tenant, tmp_path):
+    folder = shutil.copytree(zoo.folders["writer"], tmp_path / "own")
+    settings = {"do_sample": False, "repetition_penalty": 0.1, "max_new_tokens": 9}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    tenant.upload("own", "llama", folder)
+    penalized, plain = (
+        zoo.references["writer"].generate(PROMPT, 9, repetition_penalty=x) for x in (0.1, 1.0)
+    )
+    assert penalized != plain
+    for options, expected in (({}, penalized), ({"repetition_penalty": 1.0}, plain)):
+        completion = tenant.http.post("/v1/completions", json={"model": "own", "prompt": PROMPT} | options)
+        assert completion.json()["choices"][0]["text"] == expected
+        rest = tenant.http.post(
+            "/v1/models/own/text-generation", json={"inputs": PROMPT, "parameters": options}
+        )
+        assert rest.json() == [{"generated_text": expected}]
+        rpc = Rpcs(zoo.rpc.channel, tenant.key)("Generate", model="own", prompt=PROMPT, parameters=options)
+        assert rpc.results[0].text == expected
 
 
 def test_every_form_of_prompt(zoo):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.cli.invoking import Cli
 from tests.support.hub import Hub
+from tests.support.models import make_adapter
 from tests.support.reference import Reference
 
 TEXT = "where is my card ?"
@@ -19,6 +20,24 @@ def push(cli, source, *flags):
 
 def traffic(cli):
     return cli.json("adapters", "show", "intent")["traffic"]
+
+
+def test_sentence_transformers_subfolders_go_up_and_come_down(cli, base_paths, tmp_path):
+    folder = make_adapter(base_paths["bert"], tmp_path / "embedder", "feature-extraction")
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 77}')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    push(cli, folder)
+    expected = (
+        Reference(base_paths["bert"], "feature-extraction", folder).outputs(TEXT).last_hidden_state[0, 0]
+    )
+    assert cli.json("run", "feature-extraction", "intent", TEXT) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert {model["id"]: model["max_model_len"] for model in cli.json("models")}["intent"] == 77
+    cli.json("adapters", "pull", "intent", "--out", tmp_path / "pulled")
+    assert (tmp_path / "pulled/1_Pooling/config.json").read_text() == '{"pooling_mode_cls_token": true}'
 
 
 def test_an_adapters_life(cli, classifiers):

@@ -39,6 +39,11 @@ def test_a_word_shows_where_it_looks_by_layer_and_head(visit, tenant, base_paths
     console.button("drank").press("ArrowLeft")
     check("cat", layer=0, head=2)
 
+    expect(console.field("Layer")).to_have_attribute("max", "1")
+    expect(console.field("Head")).to_have_attribute("max", "3")
+    console.field("Layer").fill("12")
+    expect(console.alert).to_have_text("The layer must be between 0 and 1, not 12.")
+    console.field("Layer").fill("0")
     console.field("Head").fill("4")
     expect(console.alert).to_contain_text("head must be between 0 and 3, not 4.")
     console.field("Head").fill("")

@@ -195,6 +195,7 @@ def test_a_fine_tuned_base_serves_its_own_head(tmp_path, family, task, model_cla
     base = tiny_base(family, tmp_path / "base", model_class, num_labels=5, tie_word_embeddings=False)
     with LocalEngine(base) as engine:
         assert [name for name in engine.engine.info.tasks if name in tasks_of(family)] == [task]
+        assert engine.engine.info.labels == tuple(f"LABEL_{index}" for index in range(5))
         check_together(
             engine,
             [Case(engine, task), Case(engine, task, make_adapter(base, tmp_path / "a", task, labels=5))],

@@ -9,6 +9,7 @@ import pytest
 from loramux.errors import InvalidInput
 from loramux.parameters import TaggingParameters
 from loramux.tasks import token_classification
+from loramux.tasks.budget import Budget
 from loramux.tasks.work import Model
 from loramux.text.vocabulary import Vocabulary
 from tests.support import tokenizers
@@ -23,8 +24,21 @@ def model(request):
         if request.param == "byte_bpe"
         else getattr(tokenizers, request.param)()
     )
+    vocabulary = Vocabulary(made.backend_tokenizer, {}, frozenset())
     return Model(
-        frozenset(), Vocabulary(made.backend_tokenizer, {}, frozenset()), 64, 999, LABELS, None, 10**6
+        frozenset(),
+        vocabulary,
+        64,
+        999,
+        LABELS,
+        None,
+        10**6,
+        Budget(1 << 40, 1 << 40),
+        False,
+        False,
+        None,
+        None,
+        {},
     )
 
 
@@ -104,6 +118,12 @@ def test_a_name_of_several_words_is_one_entity_however_its_labels_are_written(mo
         ("Ana Silva", "PER"),
         ("New York", "LOC"),
     ]
+
+
+def test_a_long_run_of_marks_gives_an_answer_in_proportion(model):
+    text = "a" + "\u0301" * 2000
+    found = tag(model, text, {}, aggregation_strategy="none", ignore_labels=[])
+    assert 0 < sum(len(item["word"]) for item in found) < 100 * len(text)
 
 
 def test_labels_to_ignore_are_bounded(model):

@@ -103,10 +103,14 @@ class Model(Resource):
     max_model_len: int | None
     weight_bytes: int | None
     """What the base's weights take in memory, as quantized."""
+    layers: int | None
+    heads: int | None
+    """With `layers`, what `attention` can show. Null for a base without that task."""
 
     @classmethod
     def of(cls, model: types.Model, **more: Any) -> Self:
         info = model.info
+        layers, heads = (info and info.attention_shape) or (None, None)
         return cls(
             id=model.id,
             kind=model.kind,
@@ -119,5 +123,7 @@ class Model(Resource):
             device=info.device if info else None,
             max_model_len=info.window if info else None,
             weight_bytes=info.weight_bytes if info else None,
+            layers=layers,
+            heads=heads,
             **more,
         )

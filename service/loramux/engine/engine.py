@@ -218,10 +218,12 @@ class Engine:
         runner, overlap = ModelRunner(base, self._cache.resident), backend.kernels.overlaps and base.packed
         self._steps = StepLoop(self._scheduler, runner, form, overlap, self._observations)
         self._next_deadline = float("inf")
-        served = tasks.served_by(self._planner.model(None))
+        model = self._planner.model(None)
+        served = tasks.served_by(model)
+        labels = model.labels if {"text-classification", "token-classification"} & set(served) else ()
         return BaseInfo(
             settings.model, fingerprint.result(), base.quantization, backend.device.type, served, limits.window,
-            base.weight_bytes,
+            base.weight_bytes, labels, model.attention_shape,
         )  # fmt: skip
 
     def _turn(self) -> None:

@@ -197,6 +197,8 @@ class StepLoop:
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish([sequence])
+        if sequence.work.condense:
+            sequence.reads = [sequence.work.condense(np.concatenate(sequence.reads))]
         sequence.request.unfinished -= 1
         if not sequence.request.unfinished:
             self._progress.append((sequence.request, None))

@@ -42,8 +42,8 @@ class Router:
     def describe(self, tenant: Tenant, model: str) -> Model:
         found = self._find(tenant, model)
         if isinstance(found, EnginePool):
-            tasks = found.info.tasks if found.info else ()
-            return Model(model, "base", model, found.state, found.info, tasks, (), self._started_at)
+            tasks, labels = (found.info.tasks, found.info.labels) if found.info else ((), ())
+            return Model(model, "base", model, found.state, found.info, tasks, labels, self._started_at)
         if isinstance(found, Adapter):
             traffic = found.traffic
             found = found.versions[max(found.versions, key=lambda number: (traffic.get(number, 0), number))]

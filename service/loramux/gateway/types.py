@@ -70,7 +70,7 @@ class Model:
     state: BaseState  # the base's
     info: BaseInfo | None  # the base's; None until it has loaded
     tasks: tuple[str, ...]
-    labels: tuple[str, ...]  # empty for a base
+    labels: tuple[str, ...]  # empty without a classifier
     created_at: datetime
 
 

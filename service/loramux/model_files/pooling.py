@@ -109,9 +109,12 @@ class Pooling:
     normalizes: bool = False  # after the layers
     dimensions: int | None = None  # how many of the first are kept, after that
 
-    def __call__(self, rows: np.ndarray, first: int = 0, normalize: bool | None = None) -> np.ndarray:
-        """`first` is the position of the first of `rows`. With `normalize` None, the files decide."""
-        vector = np.concatenate([_MODES[mode][1](rows, first) for mode in self.modes]).astype(np.float32)
+    def pool(self, rows: np.ndarray, first: int = 0) -> np.ndarray:
+        """`first` is the position of the first of `rows`."""
+        return np.concatenate([_MODES[mode][1](rows, first) for mode in self.modes]).astype(np.float32)
+
+    def finish(self, vector: np.ndarray, normalize: bool | None = None) -> np.ndarray:
+        """With `normalize` None, the files decide."""
         for layer in self.layers:
             vector = layer(vector)
         if normalize is None and self.normalizes:
@@ -135,7 +138,7 @@ def read_pooling(folder: Path, hidden_size: int, tokenizer_limit: int) -> Poolin
             _read_module(folder, module, pooling)
         if not pooling.modes:
             raise InvalidModelFile(f"{MODULES} names no Pooling module.")
-        pooling.size = len(pooling(np.zeros((1, hidden_size), np.float32)))
+        pooling.size = len(pooling.finish(pooling.pool(np.zeros((1, hidden_size), np.float32))))
     except (AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
         raise InvalidModelFile(
             f"The sentence-transformers files are damaged, or do not fit the model ({type(error).__name__}). "

@@ -47,9 +47,9 @@ def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
     rows = rows[:1] if pooling.modes == ["cls"] else rows[-1:] if pooling.modes == ["lasttoken"] else rows
 
     def finish(reads: list[np.ndarray]) -> list[float]:
-        return pooling(reads[0], first, parameters.normalize).tolist()
+        return pooling.finish(reads[0], parameters.normalize).tolist()
 
-    return Plan([Pass(ids, None, rows)], finish)
+    return Plan([Pass(ids, None, rows, condense=lambda read: pooling.pool(read, first))], finish)
 
 
 def _encode(text: Any, model: Model, pooling: Pooling, must_fit: bool) -> tuple[list[int], int, int]:

@@ -8,6 +8,7 @@ import numpy as np
 from loramux.adapters.blueprint import TOKEN_CLASSIFIER
 from loramux.errors import InvalidInput
 from loramux.parameters import TaggingParameters
+from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
 from loramux.tasks.work import Model, Pass, Plan
 from loramux.text.tagging import OUTSIDE, Scheme
@@ -15,6 +16,7 @@ from loramux.text.words import Piece, pieces, words
 
 QUICK = True
 MAX_IGNORED_LABELS = 1000  # Each of a request's texts reads the list.
+_LABELS_A_TOKEN = 64  # Every token's scores are kept until the end, so with more labels it counts as several.
 
 
 class Tagged(NamedTuple):
@@ -37,6 +39,7 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
     room = model.window - model.vocabulary.frame_size()
     overlap = room // 4 if parameters.stride is None else parameters.stride
     starts = window_starts(len(ids), room, overlap)
+    model.budget.run(len(starts) * (1 + len(model.labels) // _LABELS_A_TOKEN), min(room, len(ids)))
     # Each token is read once, from the window in which it lies further from an edge.
     cuts = [0, *(start + overlap // 2 for start in starts[1:]), len(ids)]
     passes = []
@@ -64,11 +67,12 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
             ]
         else:
             found = [(span, {"entity_group": span.label}) for span in spans(tags, scheme)]
+        found = [(tag, fields) for tag, fields in found if tag.label not in ignored]
+        model.budget.answer(sum(ITEM_BYTES + len(tag.label) + tag.end - tag.start for tag, _ in found))
         return [
             fields
             | {"score": tag.score, "word": text[tag.start : tag.end], "start": tag.start, "end": tag.end}
             for tag, fields in found
-            if tag.label not in ignored
         ]
 
     return Plan(passes, finish)

@@ -143,11 +143,12 @@ class Pass:
     reduce: TopTokens | PromptLogprobs | None = None  # shrinks a vocabulary head's output on the device
     writer: Writer | None = None  # goes on generating after `ids`, or from them on an encoder-decoder
     attention: tuple[int, int | None] | None = None  # a layer and head whose weights are read instead
+    condense: Callable[[np.ndarray], np.ndarray] | None = None  # shrinks its rows as soon as all are read
 
 
 @dataclass(slots=True)
 class Plan:
-    """The work for one input. `finish` gets what each pass read, as float32 [rows, outputs], or None."""
+    """The work for one input. `finish` gets what each pass read, as float32 [rows, outputs] unless condensed, or None."""
 
     passes: list[Pass]
     finish: Callable[[list[Any]], Any]

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import regex
 from tokenizers import Encoding
 
-# Marks, joiners and skin tones belong to the character before them.
-_ATTACHED = regex.compile(r"[\p{M}\u200d\p{Emoji_Modifier}]*")
+# Marks, joiners and skin tones belong to the character before them. The bound is that of Unicode's stream-safe
+# text: without one, each token of a long run of marks would cover the rest of the run.
+_ATTACHED = regex.compile(r"[\p{M}\u200d\p{Emoji_Modifier}]{0,30}")
 _UNSPACED_SCRIPT = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 
 
@@ -19,16 +20,14 @@ class Piece(NamedTuple):
 
 def pieces(text: str, encoding: Encoding) -> list[Piece]:
     """The tokens that cover visible text, without spaces at their edges."""
-    found, last = [], range(0)
+    found = []
     for token, (start, end) in enumerate(encoding.offsets):
         covered = text[start:end]
         if stripped := covered.strip():
             start += len(covered) - len(covered.lstrip())
-            if (end := start + len(stripped)) not in last:  # Each run of marks is scanned once.
-                attached = _ATTACHED.match(text, end)  # A normalizer may have dropped accents.
-                assert attached
-                last = range(end, attached.end() + 1)
-            found.append(Piece(token, start, last[-1]))
+            attached = _ATTACHED.match(text, start + len(stripped))  # A normalizer may have dropped accents.
+            assert attached
+            found.append(Piece(token, start, attached.end()))
     return found
 
 

@@ -182,6 +182,8 @@ class Model(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that requests use."""
     kind: _builtins.str
@@ -199,11 +201,14 @@ class Model(_message.Message):
     """The base's window, in tokens."""
     weight_bytes: _builtins.int
     """What the base's weights take in memory, as quantized."""
+    layers: _builtins.int
+    """The layers and heads that GetAttention can show."""
+    heads: _builtins.int
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """An adapter's label names."""
+        """Its classifier's label names."""
 
     def __init__(
         self,
@@ -219,10 +224,12 @@ class Model(_message.Message):
         device: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
         weight_bytes: _builtins.int = ...,
+        layers: _builtins.int = ...,
+        heads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "base_model", b"base_model", "device", b"device", "id", b"id", "kind", b"kind", "labels", b"labels", "max_model_len", b"max_model_len", "quantization", b"quantization", "state", b"state", "tasks", b"tasks", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "base_model", b"base_model", "device", b"device", "heads", b"heads", "id", b"id", "kind", b"kind", "labels", b"labels", "layers", b"layers", "max_model_len", b"max_model_len", "quantization", b"quantization", "state", b"state", "tasks", b"tasks", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

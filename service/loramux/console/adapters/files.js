@@ -41,7 +41,7 @@ export function filesToSend(files, adapterFileNames) {
   const folderOf = ({ path }) => path.slice(0, path.lastIndexOf("/") + 1);
   const folders = files.filter(({ file }) => file.name === CONFIG).map(folderOf);
   const [top] = folders.sort((left, right) => left.length - right.length);
-  const own = files.filter((each) => folderOf(each) === top && adapterFileNames.includes(each.file.name));
+  const own = files.filter(({ path }) => path.startsWith(top) && adapterFileNames.includes(path.slice(top.length)));
   if (folders.every((folder) => folder.startsWith(top)) && own.some(({ file }) => WEIGHTS.test(file.name))) {
     return own;
   }
