@@ -3,16 +3,21 @@
 import json
 import os
 import random
+import re
 import shutil
 
+import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
+from peft.tuners.lora.config import CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
 
 from loramux.errors import InvalidAdapter
 from tests.support.adapter_files import WEIGHTS, drop, edit_config, edit_tensors, pickle_weights
 from tests.support.engines import LocalEngine
-from tests.support.models import make_adapter, tiny_base
+from tests.support.models import fresh_model, make_adapter, tiny_base
 
 QUERY = "base_model.model.bert.encoder.layer.0.attention.self.query"
 
@@ -142,6 +147,50 @@ def test_a_classifier_whose_pooler_would_be_random(tmp_path):
     base = tiny_base("bert", tmp_path / "base", transformers.AutoModelForMaskedLM)
     with LocalEngine(base) as engine, pytest.raises(InvalidAdapter, match=r"pooler.dense.*modules_to_save"):
         engine.upload(make_adapter(base, tmp_path / "adapter"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("init", ["olora", "pissa", "corda"])
+def test_following_the_advice_converts_a_classifier_with_its_head(engine, tmp_path, init):
+    torch.manual_seed(0)
+    inputs = transformers.AutoTokenizer.from_pretrained(engine.model)(
+        "where is my card ?", return_tensors="pt"
+    )
+    base = fresh_model(engine.model, "text-classification", 3)
+    config = peft.LoraConfig(r=4, task_type="SEQ_CLS", target_modules=["query"], init_lora_weights=init)
+    if init == "corda":
+        config.corda_config = CordaConfig()
+        ids = torch.randint(5, 100, (20, 1, 30))
+        preprocess_corda(base, config, run_model=lambda: [base(each) for each in ids])
+    model = peft.get_peft_model(base, config).eval()
+    names = {name: str(tmp_path / name) for name in ("UNTRAINED", "TRAINED", "CONVERTED")}
+    model.save_pretrained(names["UNTRAINED"])
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter += 0.1 * torch.randn_like(parameter)
+        expected = model(**inputs).logits[0].softmax(-1).tolist()
+    model.save_pretrained(names["TRAINED"])
+
+    with pytest.raises(InvalidAdapter) as refusal:
+        engine.upload(names["TRAINED"])
+    convert, restore = re.findall(r"`([^`]+\))`", str(refusal.value))
+    scope = (
+        vars(safetensors.torch) | names | {f"{name}_FILE": f"{at}/{WEIGHTS}" for name, at in names.items()}
+    )
+    exec(convert, scope | {"model": model})
+    with pytest.raises(InvalidAdapter, match=re.escape(restore)):
+        engine.upload(names["CONVERTED"])
+    exec(restore, scope)
+    result = engine.ask("text-classification", "where is my card ?", digest=engine.upload(names["CONVERTED"]))
+    scores = [each["score"] for each in sorted(result, key=lambda each: each["label"])]
+    assert scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_trained_head_that_was_lost_is_not_replaced_by_the_bases(tmp_path):
+    base = tiny_base("bert", tmp_path / "base", transformers.AutoModelForSequenceClassification)
+    drop(adapter := make_adapter(base, tmp_path / "adapter", labels=2), "classifier")
+    with LocalEngine(base) as engine, pytest.raises(InvalidAdapter, match=r"classifier.weight was trained"):
+        engine.upload(adapter)
 
 
 def test_arguments_that_contradict_the_files(engine, folder):

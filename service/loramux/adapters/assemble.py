@@ -4,7 +4,6 @@ from torch import Tensor
 
 from loramux.adapters.adapter import Adapter, Edit, Traits
 from loramux.adapters.draft import Draft
-from loramux.adapters.saved_layers import vocabulary_projections
 from loramux.errors import InvalidAdapter
 
 
@@ -60,12 +59,6 @@ def _folded(draft: Draft, name: str) -> dict[str, Tensor]:
 
 
 def _embedding_rows(draft: Draft) -> int | None:
-    rows = {draft.sizes(name)[0] for name in draft.base.embeddings}
-    rows |= {draft.sizes(name)[1] for name in vocabulary_projections(draft)}
-    if len(rows) > 1:
-        raise InvalidAdapter(
-            f"The adapter's token table and output layer differ in size ({min(rows)} and {max(rows)} tokens). "
-            "Save both, with `save_embedding_layers=True`."
-        )
-    count = rows.pop()
-    return None if count == draft.base.backbone[draft.base.embeddings[0]].inputs else count
+    table = draft.base.embeddings[0]
+    count = draft.sizes(table)[0]
+    return None if count == draft.layers[table].inputs else count

@@ -47,6 +47,7 @@ class HeadPlan:
     projection: str  # the last layer, as wide as the labels or the vocabulary
     untrained: frozenset[str]  # parameters that the checkpoint lacks; with none, the bare base serves it
     aliases: dict[str, str]  # other names of its parameters
+    declares_ties: bool = False  # its class and config say that tables are tied, which is all that PEFT asks
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,11 @@ from loramux.errors import InvalidAdapter
 
 _PROBLEM_TYPES = (None, "regression", "single_label_classification", "multi_label_classification")
 _MAX_LABEL_CHARACTERS = 1000
+RESTORING_HEADS = (
+    "PEFT's conversion of PiSSA, OLoRA and CorDA drops the head and all else that is not LoRA. Put it back with "
+    "safetensors.torch: `save_file(load_file(TRAINED_FILE) | load_file(CONVERTED_FILE), CONVERTED_FILE)`, where "
+    "each file is that adapter's adapter_model.safetensors."
+)
 
 
 def choose_head(
@@ -50,6 +55,13 @@ def _head_by_tensors(base: Blueprint, tensors: dict[str, Tensor]) -> str | None:
 
 def refuse_untrained(draft: Draft, head: str) -> None:
     saved = {f"{layer}.{name}" for layer, edit in draft.edits.items() for name in edit.parameters}
+    projection = draft.heads[head].projection
+    listed = any(f".{module}." in f".{projection}." for module in draft.config.names("modules_to_save"))
+    if listed and f"{projection}.weight" not in saved:
+        raise InvalidAdapter(
+            f"`modules_to_save` says that {projection}.weight was trained, and the file does not hold it, so its "
+            f"answers would be random or the base's. {RESTORING_HEADS}"
+        )
     if missing := sorted(draft.heads[head].untrained - saved):
         layers = sorted({name.rsplit(".", 1)[0] for name in missing})
         raise InvalidAdapter(

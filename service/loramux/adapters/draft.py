@@ -28,6 +28,7 @@ class Draft:
         self.edits: dict[str, Edit] = defaultdict(Edit)
         self.prompt: Tensor | None = None
         self.prefix: Tensor | None = None
+        self.notices: list[str] = []
         self.saved_names: dict[str, str] = {}  # each layer as the file names it, which patterns match
 
         aliases: dict[str, str] = {}

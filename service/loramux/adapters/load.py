@@ -39,7 +39,7 @@ def load_adapter(
         raise InvalidAdapter(f"{files.CONFIG} is missing or has no `peft_type`: this is not a PEFT adapter.")
     method = methods.find(peft_type)
     config.refuse_unknown(method.SETTINGS)
-    tensors, shadowed = keys.plain_names(files.read_tensors(folder))
+    tensors, shadowed = keys.plain_names(files.read_tensors(folder), base.embeddings)
     head = classifier.choose_head(base, config, tensors, task)
 
     draft = Draft(base, {head: base.heads[head]} if head else _usable_heads(base), config, tensors, max_rank)
@@ -93,7 +93,7 @@ def _usable_heads(base: Blueprint) -> dict[str, HeadPlan]:
 
 
 def _notices(draft: Draft, shadowed: list[str]) -> list[str]:
-    notices = []
+    notices = list(draft.notices)
     trained_on = draft.config.get("base_model_name_or_path", str)
     if trained_on and _short_name(trained_on) != _short_name(draft.base.name):
         notices.append(

@@ -46,11 +46,7 @@ def _config(loaded: Loaded) -> dict[str, Any]:
 
 def _tensors(loaded: Loaded) -> dict[str, Tensor]:
     draft = loaded.draft
-    wrappers = {  # An adapted layer's own parameters lie inside PEFT's wrapper.
-        layer: "token_adapter.base_layer" if role.startswith("token_adapter") else "base_layer"
-        for layer, role in draft.places.values()
-        if role not in _OWN_PARAMETERS
-    }
+    wrappers = keys.wrappers(draft.places.values())
     prefix = "base_model." if loaded.adapter.traits.virtual_tokens else keys.PEFT_PREFIX
     tensors = {}
     for name, (layer, role) in draft.places.items():

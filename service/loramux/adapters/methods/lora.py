@@ -2,6 +2,7 @@
 
 import math
 
+from loramux.adapters.classifier import RESTORING_HEADS
 from loramux.adapters.draft import Draft
 from loramux.errors import InvalidAdapter
 
@@ -48,7 +49,8 @@ def refuse_changed_base(draft: Draft) -> None:
             "`init_lora_weights` to true."
             if init == "loftq"
             else "Convert it to plain LoRA with "
-            "`save_pretrained(..., path_initial_model_for_weight_conversion=THE_UNTRAINED_ADAPTER)`."
+            "`model.save_pretrained(CONVERTED, path_initial_model_for_weight_conversion=UNTRAINED)`, where "
+            f"UNTRAINED is the adapter as saved before training. {RESTORING_HEADS}"
         )
         raise InvalidAdapter(
             f"With `init_lora_weights` {init[:40]!r}, the adapter needs a changed base. {how}"

@@ -132,4 +132,4 @@ def _require_close(error: float, name: str, quantization: str, backend: Backend)
 
 def _describe_head(head: Head) -> HeadPlan:
     layers = {name: describe_layer(layer) for name, layer in head.layers.items()}
-    return HeadPlan(layers, head.projection, head.untrained, head.aliases)
+    return HeadPlan(layers, head.projection, head.untrained, head.aliases, head.declares_ties)

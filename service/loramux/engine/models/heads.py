@@ -54,6 +54,9 @@ class Shell:
         self.model = model
         self._stub = _BackboneStub(model.base_model)
         self._id = model.config.eos_token_id if shape is Shape.ENCODER_DECODER else 1  # a row that is pooled
+        if hasattr(model, "final_logits_bias"):  # BART's. It is added here, to fit an adapter's vocabulary.
+            model.register_buffer("token_bias", model.final_logits_bias)
+            model.final_logits_bias = torch.zeros(())
         if model.base_model is model:  # T5's language model is its own backbone.
             model.shared, model.encoder, model.decoder = None, self._stub, self._stub
         else:
@@ -65,7 +68,11 @@ class Shell:
         """[n, hidden] to [n, outputs]."""
         self._stub.rows = rows[:, None]
         ones = torch.ones((len(rows), 1), dtype=torch.long, device=rows.device)
-        return _logits(self.model(input_ids=ones * self._id, attention_mask=ones)).reshape(len(rows), -1)
+        logits = _logits(self.model(input_ids=ones * self._id, attention_mask=ones)).reshape(len(rows), -1)
+        bias = getattr(self.model, "token_bias", None)
+        return (
+            logits if bias is None else logits + nn.functional.pad(bias, (0, logits.shape[1] - bias.shape[1]))
+        )
 
 
 @dataclass
@@ -76,6 +83,7 @@ class Head:
     untrained: frozenset[str]
     aliases: dict[str, str]
     table_digest: str | None  # of a vocabulary projection
+    declares_ties: bool
 
     def outputs(self, adapter: FlatAdapter | None) -> int:
         """How many labels or tokens it has, with this adapter."""
@@ -185,7 +193,8 @@ def _load_head(
     digest = kinds.table_digest(output.weight) if output is not None else None
     quantized = {projection: "int8"} if vocabulary and quantization == "int8" else {}
     layers = convert_layers(model, "", lambda name: quantized.get(name, "none"), backbone.context)
-    head = Head(shell, layers, projection, frozenset(untrained), aliases, digest)
+    declares_ties = bool(getattr(config, "tie_word_embeddings", False) and model._tied_weights_keys)
+    head = Head(shell, layers, projection, frozenset(untrained), aliases, digest, declares_ties)
     last = layers[projection]
     assert isinstance(last, Linear)
     if tied and not quantized:
