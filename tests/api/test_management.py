@@ -14,6 +14,7 @@ from grpc import StatusCode
 from loramux.v1 import adapters_pb2
 from tests.api.rpcs import Rpcs
 from tests.api.zoo import LABELS, TEXTS, close_to
+from tests.support.adapter_files import edit_config
 
 
 def upload_messages(folder: Path, **header) -> list:
@@ -98,6 +99,21 @@ def test_a_release_over_grpc(zoo, tenant, channel):
     assert [(change.id, change.action) for change in history] == [
         (each["id"], each["action"]) for each in changes
     ]
+
+
+def test_an_adapter_for_another_base_needs_saying_so(zoo, tenant, channel, base_paths, tmp_path):
+    folder, rpc = shutil.copytree(zoo.folders["intent"], tmp_path / "copy"), Rpcs(channel, tenant.key)
+    other = f"acme/{base_paths['bert'].name}-instruct"
+    edit_config(folder, base_model_name_or_path=other)
+    refusal = tenant.try_upload("a", "bert", folder).json()
+    assert refusal["code"] == "invalid_adapter"
+    assert all(part in refusal["error"] for part in (other, str(base_paths["bert"]), "allow_other_base"))
+    with pytest.raises(grpc.RpcError, match="allow_other_base"):
+        rpc.send("UploadVersion", upload_messages(folder, name="a", base="bert"))
+
+    assert other in tenant.upload("a", "bert", folder, allow_other_base=True)["notices"][0]
+    allowed = upload_messages(folder, name="b", base="bert", allow_other_base=True)
+    assert rpc.send("UploadVersion", allowed).version.state == "ready"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from tests.cli.invoking import Cli
+from tests.support.adapter_files import edit_config
 from tests.support.hub import Hub
 from tests.support.reference import Reference
 
@@ -91,6 +92,13 @@ def test_labels_task_and_notices(cli, classifiers, tmp_path):
         "b",
         "Zoë",
     ]
+
+
+def test_another_base_needs_its_flag(cli, classifiers, base_paths, tmp_path):
+    folder = shutil.copytree(classifiers[0], tmp_path / "copy")
+    edit_config(folder, base_model_name_or_path=f"acme/{base_paths['bert'].name}-instruct")
+    assert "--allow-other-base" in cli("adapters", "push", "intent", folder, "--base", "bert").error
+    assert push(cli, folder, "--allow-other-base")["version"] == 1
 
 
 def test_pull_gives_a_folder_that_peft_loads(cli, classifiers, base_paths, tmp_path):

@@ -138,9 +138,9 @@ class User:
     async def of(cls, gateway, secret):
         return cls(gateway, secret, await gateway.authenticate(f"Bearer {secret}"))
 
-    async def upload(self, name, word, *, base="toy", activate=None, padding=0):
-        async with self.gateway.adapters.upload(self.caller, name, base, activate) as upload:
-            write_adapter(upload.folder, word, padding)
+    async def upload(self, name, word, *, base="toy", activate=None, padding=0, trained_on=None, **options):
+        async with self.gateway.adapters.upload(self.caller, name, base, activate, **options) as upload:
+            write_adapter(upload.folder, word, padding, trained_on)
             return await upload.commit()
 
     async def infer(self, model, text="hello", **options):

@@ -2,12 +2,14 @@ import asyncio
 import hashlib
 import io
 import random
+import shutil
 import zipfile
 from collections import Counter
 
 import pytest
 
 from loramux import errors
+from loramux.gateway import inventory
 from tests.gateway.rig import ADMIN, Rig, User, metric, until
 
 pytestmark = pytest.mark.anyio
@@ -232,3 +234,74 @@ async def test_an_adapter_cannot_take_a_bases_name_but_keeps_one_that_it_had(tmp
         assert await (await rig.user("other")).ask("later") == ("later", "base")
         await user.upload("later", "moved", base="later")
         assert (await rig.gateway.get_model(user.caller, "later")).base == "later"
+
+
+async def test_an_adapter_for_another_base_is_judged_at_upload_only(tmp_path):
+    settings = {"bases": {"toy": {"model": "acme/small-instruct"}}}
+    async with Rig(tmp_path, **settings) as rig:
+        user = await rig.user()
+        await user.upload("intent", "one", trained_on="acme/small-instruct")
+        with pytest.raises(
+            errors.InvalidAdapter, match=r"acme/small, .*acme/small-instruct.*allow_other_base"
+        ):
+            await user.upload("intent", "two", trained_on="acme/small")
+        assert await user.ask("intent") == ("intent@1", "one")
+        await until(lambda: len(rig.blobs()) == 1)
+        await user.upload("intent", "two", trained_on="acme/small", allow_other_base=True)
+    async with Rig(tmp_path, **settings) as rig:
+        assert await (await User.of(rig.gateway, user.secret)).ask("intent") == ("intent@2", "two")
+
+
+async def states(user):
+    [listed] = (await user.gateway.adapters.list(user.caller)).items
+    assert listed == await user.gateway.adapters.get(user.caller, "intent")
+    return [version.state for version in listed.versions.values()]
+
+
+async def test_a_catalog_restored_without_its_blobs_says_so_and_is_mended(tmp_path, log_lines):
+    async with Rig(tmp_path) as rig:
+        user = await rig.user()
+        for word in ("one", "two"):
+            await user.upload("intent", word)
+    shutil.rmtree(tmp_path / "blobs")
+    async with Rig(tmp_path) as rig:
+        [line] = [line for line in log_lines() if line["level"] == "error"]
+        assert (line["event"], line["count"]) == ("versions_missing", 2)
+        assert line["versions"] == ["acme/intent@1", "acme/intent@2"]
+        user, elsewhere = [
+            await User.of(each, user.secret) for each in (rig.gateway, await rig.add_gateway())
+        ]
+        assert await states(user) == ["missing", "missing"]
+        assert [model.state for model in await rig.gateway.list_models(user.caller)] == ["ready", "missing"]
+        with pytest.raises(errors.Unavailable, match=r"missing\. Upload the same files"):
+            await user.ask("intent")
+
+        mended = await user.upload("intent", "one")
+        assert (mended.created, mended.version.state) == (False, "ready")
+        assert "mended" in mended.version.notices[-1] and await user.traffic("intent") == {2: 100}
+        assert await states(user) == await states(elsewhere) == ["ready", "missing"]
+        assert (await rig.gateway.get_model(user.caller, "intent@1")).state == "ready"
+        split = await rig.gateway.adapters.set_traffic(user.caller, "intent", {1: 90, 2: 10})
+        assert (
+            split.versions[2].state == (await rig.gateway.get_model(user.caller, "intent")).state == "missing"
+        )
+
+        await elsewhere.upload("intent", "two")
+        assert await states(user) == ["ready", "ready"]
+        assert await user.ask("intent@2") == ("intent@2", "two")
+
+
+async def test_blobs_that_go_and_come_back_while_serving_are_noticed(tmp_path, monkeypatch, log_lines):
+    monkeypatch.setattr(inventory, "COUNT_SECONDS", 0.01)
+    async with Rig(tmp_path) as rig:
+        user = await rig.user()
+        for _ in range(10):  # None of this looks like a loss.
+            await user.upload("other", "word")
+            await rig.gateway.adapters.delete(user.caller, "other")
+        await user.upload("intent", "one")
+        assert not [line for line in log_lines() if line["level"] == "error"]
+        (tmp_path / "blobs").rename(tmp_path / "away")
+        await until(lambda: any(line["event"] == "versions_missing" for line in log_lines()))
+        assert await states(user) == ["missing"]
+        (tmp_path / "away").rename(tmp_path / "blobs")
+        assert await states(user) == ["ready"]

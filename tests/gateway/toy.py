@@ -7,6 +7,7 @@ such as "sleep 0.5" takes that long. Generating gives the word over and over, a 
 import contextlib
 import json
 import os
+import shutil
 import threading
 import time
 from collections import defaultdict
@@ -36,9 +37,10 @@ STEP_SECONDS = 0.005
 _WEIGHTS = "adapter_model.safetensors"
 
 
-def write_adapter(folder: Path, word: str, padding: int = 0) -> Path:
+def write_adapter(folder: Path, word: str, padding: int = 0, trained_on: str | None = None) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    base = {"base_model_name_or_path": trained_on} if trained_on else {}
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | base))
     (folder / _WEIGHTS).write_text(word + " " * padding)
     return folder
 
@@ -90,7 +92,7 @@ class ToyEngine:
         weights = (source / _WEIGHTS).read_text()
         if weights.startswith("bad"):
             raise InvalidAdapter("The weights hold NaN.")
-        write_adapter(destination, weights)
+        shutil.copytree(source, destination, dirs_exist_ok=True)
         return AdapterReport("LORA", self.info.tasks, tuple(labels or ()), ())
 
     def forget(self, tenant_id: str, digest: str | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from loramux.gateway import types
+from loramux.store.records import VersionState
 
 T = TypeVar("T")
 
@@ -38,6 +39,8 @@ class Version(Resource):
     size_bytes: int
     notices: list[str]
     created_at: datetime
+    state: VersionState
+    """`missing` if the blob store has lost its files. Uploading the same files again mends it."""
 
 
 class Adapter(Resource):
@@ -89,14 +92,15 @@ class Key(Resource):
 
 
 class Model(Resource):
-    """`state` and the fields after it describe the base, and are null until it has loaded."""
+    """The fields after `state` describe the base, and are null until it has loaded."""
 
     id: str
     kind: Literal["base", "adapter"]
     base: str
     tasks: list[str]
     labels: list[str]
-    state: types.BaseState
+    state: types.ModelState
+    """The base's, or `missing` for an adapter whose files the blob store has lost."""
     base_model: str | None
     quantization: str | None
     device: str | None

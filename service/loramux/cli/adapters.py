@@ -34,6 +34,9 @@ def push(
     activate: Annotated[
         bool | None, Option(help="Give it all traffic.", show_default="yes, unless traffic is split")
     ] = None,
+    allow_other_base: Annotated[
+        bool, Option("--allow-other-base", help="Accept it though it names another checkpoint as its base.")
+    ] = False,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: Json = False,
@@ -42,6 +45,8 @@ def push(
     path, names = route("adapters", name, "versions"), label_names(labels)
     fields = {"task": task, "labels": json.dumps(names) if names is not None else None}
     query = {"base": base} if activate is None else {"base": base, "activate": json.dumps(activate)}
+    if allow_other_base:
+        query["allow_other_base"] = "true"
     with Client(url, key) as client, ExitStack() as stack:
         # A wrong address or key shows now. In the middle of an upload it looks like a broken connection.
         client.call("GET", route("adapters"), params={"page_size": 1})
@@ -85,10 +90,11 @@ def list_adapters(url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False
                 main.get("base"),
                 main.get("tasks"),
                 len(adapter["versions"]),
+                _states(adapter["versions"]),
                 _traffic(adapter["traffic"]),
             ]
         )
-    terminal.print_table(["name", "base", "tasks", "versions", "traffic"], rows)
+    terminal.print_table(["name", "base", "tasks", "versions", "state", "traffic"], rows)
 
 
 @app.command()
@@ -100,10 +106,11 @@ def show(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = Fa
         terminal.print_json(adapter)
         return
     terminal.print_table(
-        ["version", "traffic", "base", "method", "tasks", "labels", "size", "created"],
+        ["version", "state", "traffic", "base", "method", "tasks", "labels", "size", "created"],
         (
             [
                 version["version"],
+                version.get("state"),
                 f"{adapter['traffic'].get(str(version['version']), 0)}%",
                 version["base"],
                 version["method"],
@@ -226,6 +233,11 @@ def _main_version(adapter: dict[str, Any]) -> dict[str, Any] | None:
         key=lambda version: (adapter["traffic"].get(str(version["version"]), 0), version["version"]),
         default=None,
     )
+
+
+def _states(versions: list[dict[str, Any]]) -> str:
+    missing = [f"@{version['version']}" for version in versions if version.get("state") == "missing"]
+    return f"missing {terminal.first_few(missing, 4)}" if missing else "ready"
 
 
 def _traffic(weights: dict[str, int]) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from loramux.cli import adapters, tenants, terminal
+from loramux.cli.check import check
 from loramux.cli.evaluate import evaluate
 from loramux.cli.run import models, run
 from loramux.cli.serve import serve
@@ -21,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
+app.command()(check)
 app.command()(run)
 app.command()(models)
 app.command("eval")(evaluate)

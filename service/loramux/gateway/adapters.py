@@ -7,6 +7,7 @@ from typing import BinaryIO, TypeVar
 
 from loramux.errors import AlreadyExists, InvalidInput, NotFound
 from loramux.gateway.directory import Directory
+from loramux.gateway.inventory import Inventory
 from loramux.gateway.names import check_name, is_name, quoted
 from loramux.gateway.paging import page_by_name, page_history
 from loramux.gateway.pool import EnginePool
@@ -25,16 +26,27 @@ class Adapters:
     """`if_match`, wherever it appears, is the `Adapter.revision` that the caller last saw."""
 
     def __init__(
-        self, directory: Directory, vault: Vault, pools: Mapping[str, EnginePool], uploader: Uploader
+        self,
+        directory: Directory,
+        vault: Vault,
+        pools: Mapping[str, EnginePool],
+        uploader: Uploader,
+        inventory: Inventory,
     ) -> None:
         self._directory = directory
         self._vault = vault
         self._pools = pools
         self._uploader = uploader
+        self._inventory = inventory
 
     @contextlib.asynccontextmanager
     async def upload(
-        self, caller: Caller, name: str, base: str, activate: bool | None = None
+        self,
+        caller: Caller,
+        name: str,
+        base: str,
+        activate: bool | None = None,
+        allow_other_base: bool = False,
     ) -> AsyncIterator[Upload]:
         """Begin an upload. Entering refuses a bad name, base or scope before any byte is read."""
         tenant = caller.tenant_for("manage")
@@ -49,7 +61,14 @@ class Adapters:
         with self._uploader.workspace(tenant.id) as work:
             (work / "sent").mkdir()
             yield Upload(
-                work / "sent", self._uploader, caller.actor, tenant.id, name, self._pools[base], activate
+                work / "sent",
+                self._uploader,
+                caller.actor,
+                tenant.id,
+                name,
+                self._pools[base],
+                activate,
+                allow_other_base,
             )
 
     async def list(
@@ -57,16 +76,21 @@ class Adapters:
     ) -> Page[Adapter]:
         tenant = caller.tenant_for("manage")
         await self._directory.catch_up()
+        await self._inventory.recount(tenant.id)
         own = self._directory.adapters.get(tenant.id, {})
-        return page_by_name(own.values(), lambda adapter: adapter.name, page_size, page_token)
+        page = page_by_name(own.values(), lambda adapter: adapter.name, page_size, page_token)
+        return Page(
+            [self._inventory.with_states(tenant.id, each) for each in page.items], page.next_page_token
+        )
 
     async def get(self, caller: Caller, name: str) -> Adapter:
         tenant = caller.tenant_for("manage")
         await self._directory.catch_up()
+        await self._inventory.recount(tenant.id)
         adapter = self._directory.adapter(tenant.id, name)
         if adapter is None:
             raise _no_adapter(name)
-        return adapter
+        return self._inventory.with_states(tenant.id, adapter)
 
     @contextlib.asynccontextmanager
     async def archive(
@@ -86,16 +110,18 @@ class Adapters:
         self, caller: Caller, name: str, weights: dict[int, int], if_match: int | None = None
     ) -> Adapter:
         """`weights` are whole percentages by version."""
-        caller.require("manage")
+        tenant = caller.tenant_for("manage")
         if any(weight != int(weight) or weight < 0 for weight in weights.values()):
             raise InvalidInput("Traffic weights must be whole percentages, from 0 to 100.")
         if sum(weights.values()) != 100:
             raise InvalidInput(f"Traffic weights must sum to 100, and these sum to {sum(weights.values())}.")
-        return await self._change(caller, name, if_match, lambda release: release.set_traffic(weights))
+        adapter = await self._change(caller, name, if_match, lambda release: release.set_traffic(weights))
+        return self._inventory.with_states(tenant.id, adapter)
 
     async def rollback(self, caller: Caller, name: str, if_match: int | None = None) -> Adapter:
         """Restore the traffic rule before the current one. Each further call goes one rule further back."""
-        return await self._change(caller, name, if_match, Release.rollback)
+        adapter = await self._change(caller, name, if_match, Release.rollback)
+        return self._inventory.with_states(caller.tenant_for("manage").id, adapter)
 
     async def delete(self, caller: Caller, name: str, if_match: int | None = None) -> None:
         await self._change(caller, name, if_match, Release.delete)

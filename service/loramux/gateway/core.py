@@ -13,6 +13,7 @@ from loramux.gateway.callers import Authenticator
 from loramux.gateway.directory import Directory
 from loramux.gateway.examples import give_examples
 from loramux.gateway.inference import Call, Inference, Stream
+from loramux.gateway.inventory import Inventory
 from loramux.gateway.janitor import Janitor
 from loramux.gateway.metrics import Metrics
 from loramux.gateway.pool import EnginePool
@@ -46,8 +47,9 @@ class Gateway:
         self._router = Router(self._directory, self._pools, datetime.now(UTC))
         self._inference = Inference(config, self._directory, self._router, self.metrics)
         self._janitor = Janitor(self._id, self._directory, vault, self._pools, self._inference)
-        uploader = Uploader(config, self._directory, vault, self._janitor)
-        self.adapters = Adapters(self._directory, vault, self._pools, uploader)
+        self._inventory = Inventory(self._directory, vault)
+        uploader = Uploader(config, self._directory, vault, self._janitor, self._inventory)
+        self.adapters = Adapters(self._directory, vault, self._pools, uploader, self._inventory)
         self.tenants = Tenants(self._directory)
         self._loops: list[asyncio.Task[None]] = []
         self._examples: asyncio.Task[None] | None = None
@@ -133,11 +135,15 @@ class Gateway:
 
     async def list_models(self, caller: Caller) -> list[Model]:
         """The bases, then the caller's adapters by name."""
-        return self._router.list_models(caller.tenant_for("infer"))
+        tenant = caller.tenant_for("infer")
+        await self._inventory.recount(tenant.id)
+        return [self._inventory.with_state(tenant.id, model) for model in self._router.list_models(tenant)]
 
     async def get_model(self, caller: Caller, model: str) -> Model:
         """Describe `bert`, `intent` or `intent@3`."""
-        return self._router.describe(caller.tenant_for("infer"), model)
+        tenant = caller.tenant_for("infer")
+        await self._inventory.recount(tenant.id)
+        return self._inventory.with_state(tenant.id, self._router.describe(tenant, model))
 
     async def readiness(self) -> Readiness:
         """Ready once every base has loaded, and from then on while any base can answer. Asks nobody."""
@@ -161,10 +167,10 @@ class Gateway:
             with contextlib.suppress(AlreadyExists):  # Another gateway was first.
                 await self._directory.write("server", lambda edit: tenants.create(edit, tenant))
             await self._directory.refresh()
+        await self._inventory.count()
         searches = [pool.maintain(self._id, peer) for pool in self._pools.values()]
-        self._loops = [
-            asyncio.create_task(loop) for loop in (self._directory.follow(), self._janitor.run(), *searches)
-        ]
+        loops = (self._directory.follow(), self._janitor.run(), self._inventory.run(), *searches)
+        self._loops = [asyncio.create_task(loop) for loop in loops]
         if examples_due:
             self._examples = asyncio.create_task(give_examples(self._directory, self._pools, self.adapters))
 

@@ -11,6 +11,7 @@ from loramux.store.records import Key, Tenant, Version
 T = TypeVar("T")
 Scope = Literal["infer", "manage", "admin"]
 BaseState = Literal["loading", "ready", "unavailable"]
+ModelState = Literal[BaseState, "missing"]
 
 TENANT_SCOPES = ("infer", "manage")
 
@@ -67,7 +68,7 @@ class Model:
     id: str
     kind: Literal["base", "adapter"]
     base: str  # for an adapter, that of the version with the most traffic, or else the newest
-    state: BaseState  # the base's
+    state: ModelState  # the base's, unless the adapter's files are missing
     info: BaseInfo | None  # the base's; None until it has loaded
     tasks: tuple[str, ...]
     labels: tuple[str, ...]  # empty for a base

@@ -18,6 +18,7 @@ from loramux import uploads
 from loramux.config import Config
 from loramux.errors import RateLimited, Unavailable
 from loramux.gateway.directory import Directory
+from loramux.gateway.inventory import Inventory
 from loramux.gateway.janitor import Janitor
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.types import Uploaded
@@ -40,6 +41,7 @@ class Upload:
     name: str
     pool: EnginePool
     activate: bool | None
+    allow_other_base: bool
 
     async def commit(self, task: str | None = None, labels: list[str] | None = None) -> Uploaded:
         """Check the files in full and store them durably."""
@@ -47,11 +49,14 @@ class Upload:
 
 
 class Uploader:
-    def __init__(self, config: Config, directory: Directory, vault: Vault, janitor: Janitor) -> None:
+    def __init__(
+        self, config: Config, directory: Directory, vault: Vault, janitor: Janitor, inventory: Inventory
+    ) -> None:
         self._config = config
         self._directory = directory
         self._vault = vault
         self._janitor = janitor
+        self._inventory = inventory
         self._open: Counter[str] = Counter()
         # One of a tenant's uploads is checked at a time, so that another tenant's never waits behind many.
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -81,13 +86,14 @@ class Uploader:
         blob_id = await self._directory.read(
             lambda catalog: collection.reserve(catalog.database, upload.tenant_id, time.time())
         )
-        candidate = None
+        candidate, missing = None, self._inventory.missing(upload.tenant_id)
         try:
             staged_digest = await asyncio.to_thread(self._vault.stage, blob_id, files)
-            candidate = await upload.pool.admit(Trial(upload.tenant_id, blob_id, staged_digest, task, labels))
+            trial = Trial(upload.tenant_id, blob_id, staged_digest, task, labels, upload.allow_other_base)
+            candidate = await upload.pool.admit(trial)
             # Before the commit: after it, nothing would remember a staged copy left by a crash.
             await asyncio.to_thread(self._vault.unstage, blob_id)
-            return await self._publish(upload, candidate)
+            return await self._publish(upload, candidate, candidate.digest in missing)
         except PeerLost:
             # The engine may yet write the blob, so it stays pending until it expires.
             raise Unavailable("The engine stopped while it was checking the upload. Send it again.") from None
@@ -100,19 +106,20 @@ class Uploader:
                 self._janitor.nudge()
             raise
 
-    async def _publish(self, upload: Upload, candidate: Candidate) -> Uploaded:
+    async def _publish(self, upload: Upload, candidate: Candidate, mends: bool) -> Uploaded:
         defaults = self._config.tenant_defaults
         added = await self._directory.write(
             upload.actor,
             lambda edit: Release(edit, upload.tenant_id, upload.name).add(
-                upload.pool.base, candidate, upload.activate, defaults
+                upload.pool.base, candidate, upload.activate, defaults, mends
             ),
         )
+        self._inventory.found(upload.tenant_id, candidate.digest)
         version = added.version
         if added.held_back:
-            notice = (
-                "Traffic is split between versions, so it was left as it is. Set the traffic to change it."
-            )
+            mended = mends and not added.created
+            cause = "This mended a missing version" if mended else "Traffic is split between versions"
+            notice = f"{cause}, so the traffic was left as it is. Set the traffic to change it."
             version = dataclasses.replace(version, notices=(*version.notices, notice))
         return Uploaded(version, added.created)
 

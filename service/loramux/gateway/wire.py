@@ -69,6 +69,7 @@ class Trial:
     staged_digest: str
     task: str | None
     labels: list[str] | None
+    allow_other_base: bool
 
 
 class Fleet(Protocol):

@@ -23,6 +23,7 @@ from loramux.gateway.wire import (
     Trial,
 )
 from loramux.jobs import AdapterReport, BaseInfo, Delta, EngineStats, Event, Failed, Job
+from loramux.serving.other_base import refuse_other_base
 from loramux.store.releases import Candidate
 from loramux.store.vault import Vault
 
@@ -193,6 +194,8 @@ class EngineHost:
             self._vault.scratch.folder() as checked,
         ):
             report = self._engine.admit(source, checked, trial.task, trial.labels)
+            if not trial.allow_other_base:
+                refuse_other_base(checked, self._engine.info)
             digest, size_bytes = self._vault.keep(trial.tenant_id, trial.blob_id, checked)
         return Candidate(trial.blob_id, digest, size_bytes, report, self._engine.info)
 

@@ -31,7 +31,8 @@ class Blobs(Protocol):
         """Remove a blob, or what a killed `put` left of it, if there is any."""
 
 
-def open_blobs(config: Config) -> Blobs:
+def open_blobs(config: Config, create: bool = True) -> Blobs:
+    """`create` makes the folder if it is not there."""
     place = config.store.blobs or str(config.data_dir / "blobs")
     if place.startswith("s3://"):
         try:
@@ -41,8 +42,11 @@ def open_blobs(config: Config) -> Blobs:
         return S3Blobs(place, config.store.s3_endpoint)
     if "://" in place:
         raise StartupError(f"`store.blobs` must be a folder or s3://BUCKET/PREFIX, not {place}.")
+    root = Path(place).expanduser()
     try:
-        return FolderBlobs(Path(place).expanduser())
+        if create:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return FolderBlobs(root)
     except OSError as error:
         raise StartupError(f"Cannot use {place} for blobs: {error.strerror}.") from None
 
@@ -64,7 +68,6 @@ class FolderBlobs:
     _PARTIAL = ".partial"
 
     def __init__(self, root: Path) -> None:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._root = root.absolute()
 
     def put(self, key: str, source: Path) -> None:

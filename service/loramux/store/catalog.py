@@ -86,8 +86,12 @@ class Catalog:
 
 
 def open_catalog(config: Config) -> Catalog:
+    return Catalog(database_url(config))
+
+
+def database_url(config: Config) -> str:
     url = config.store.database
-    return Catalog(url.get_secret_value() if url else f"sqlite:///{config.data_dir / 'catalog.sqlite'}")
+    return url.get_secret_value() if url else f"sqlite:///{config.data_dir / 'catalog.sqlite'}"
 
 
 def _pin_query(base: str, model: str, revision: str | None) -> sa.Select:

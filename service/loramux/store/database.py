@@ -22,13 +22,17 @@ _WAIT_SECONDS = 5
 class Database:
     """Safe to share between threads. Any failure to reach or write it is raised as `Unavailable`."""
 
-    def __init__(self, url: str) -> None:
-        """Connect and bring the schema up to date. Raises `StartupError`."""
+    def __init__(self, url: str, read_only: bool = False) -> None:
+        """Connect and bring the schema up to date, or with `read_only` only look at it. Raises `StartupError`."""
         self._url = _parse(url)
         self._sqlite = self._url.get_backend_name() == "sqlite"
-        self._engine = _sqlite_engine(self._url) if self._sqlite else _postgres_engine(self._url)
+        self._engine = _sqlite_engine(self._url, read_only) if self._sqlite else _postgres_engine(self._url)
+        self.exists = True  # It has the catalog's tables.
         try:
-            self._migrate()
+            if read_only:
+                self.exists = self._inspect()
+            else:
+                self._migrate()
         except (SQLAlchemyError, OSError) as error:
             self.close()
             raise StartupError(f"Cannot open the database {self._shown_url}: {_reason(error)}") from None
@@ -72,18 +76,30 @@ class Database:
                 connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            found = _schema_version(connection)
-            if found is not None and found > SCHEMA_VERSION:
-                raise StartupError(
-                    f"The database {self._shown_url} has schema {found}, from a newer loramux, and this one "
-                    f"knows up to {SCHEMA_VERSION}. It is untouched. Upgrade loramux, or restore a backup."
-                )
+            found = self._known_schema(connection)
             if self._sqlite:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             if found != SCHEMA_VERSION:
                 _upgrade(connection)
             connection.commit()
+
+    def _inspect(self) -> bool:
+        if self._sqlite and not Path(self._url.database or "").exists():
+            return False
+        with self._engine.connect() as connection:
+            if self._sqlite and (fault := connection.scalar(sa.text("PRAGMA integrity_check(1)"))) != "ok":
+                raise StartupError(f"The database {self._shown_url} is damaged: {' '.join(fault.split())}")
+            return self._known_schema(connection) is not None
+
+    def _known_schema(self, connection: sa.Connection) -> str | None:
+        found = _schema_version(connection)
+        if found is not None and found > SCHEMA_VERSION:
+            raise StartupError(
+                f"The database {self._shown_url} has schema {found}, from a newer loramux, and this one "
+                f"knows up to {SCHEMA_VERSION}. It is untouched. Upgrade loramux, or restore a backup."
+            )
+        return found
 
 
 def _parse(text: str) -> sa.URL:
@@ -98,7 +114,12 @@ def _parse(text: str) -> sa.URL:
     raise StartupError("`store.database` must look like postgresql://USER@HOST/NAME or sqlite:///PATH.")
 
 
-def _sqlite_engine(url: sa.URL) -> sa.Engine:
+def _sqlite_engine(url: sa.URL, read_only: bool) -> sa.Engine:
+    if read_only:
+        path = Path(url.database or "").absolute()
+        # Even a reader makes a log and its index beside the file, unless told that nobody is writing.
+        mode = {"mode": "ro"} if Path(f"{path}-wal").exists() else {"immutable": "1"}
+        url = url.set(database=path.as_uri(), query={"uri": "true", **mode})
     # With no isolation level the driver opens no transactions, which leaves the kind of BEGIN to us.
     arguments = {"timeout": _WAIT_SECONDS, "isolation_level": None}
     engine = sa.create_engine(url, connect_args=arguments, hide_parameters=True)

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 DEFAULT_TENANT = "default"
+
+VersionState = Literal["ready", "missing"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,7 @@ class Version:
     labels: tuple[str, ...]
     notices: tuple[str, ...]
     created_at: datetime
+    state: VersionState = "ready"  # not in the catalog: a gateway learns it from the blob store
 
 
 @dataclass(frozen=True, slots=True)

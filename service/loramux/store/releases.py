@@ -31,7 +31,7 @@ class Candidate:
 class Added:
     version: Version
     created: bool
-    held_back: bool  # it was left without traffic because traffic is split
+    held_back: bool  # traffic was left as it is, because it is split or the upload only mended a version
 
 
 class Release:
@@ -52,7 +52,15 @@ class Release:
                 "Read it again before changing it."
             )
 
-    def add(self, base: str, candidate: Candidate, activate: bool | None, defaults: TenantDefaults) -> Added:
+    def add(
+        self,
+        base: str,
+        candidate: Candidate,
+        activate: bool | None,
+        defaults: TenantDefaults,
+        mends: bool = False,
+    ) -> Added:
+        """`mends` says that these files were missing from the blob store."""
         collection.claim(self._edit, candidate.blob_id, candidate.digest)
         content = (base, candidate.info.fingerprint, candidate.digest)
         same = [
@@ -72,7 +80,7 @@ class Release:
             if not self._versions:
                 values["created_at"] = time.time()
 
-        held_back = activate is None and len(self._traffic) > 1
+        held_back = activate is None and (len(self._traffic) > 1 or (mends and bool(same)))
         moved = activate is not False and not held_back and self._push({number: 100})
         if moved or not same:
             self._save("upload", {"version": number, "digest": candidate.digest}, **values)

@@ -11,6 +11,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from loramux.config import Config
 from loramux.errors import Unavailable
@@ -54,16 +55,30 @@ class Vault:
             self.blobs.put(_version_key(tenant_id, digest, blob_id), work / "blob")
             return digest, (work / "blob").stat().st_size
 
-    def download(self, tenant_id: str, digest: str, destination: Path) -> None:
+    def stored(self, tenant_id: str | None) -> set[tuple[str, str]]:
+        """The tenant id and digest of every version's blob, of one tenant or of all. None is read."""
+        paths = (
+            key.split("/") for key in self.blobs.keys(f"tenants/{tenant_id}" if tenant_id else "tenants")
+        )
+        return {(parts[1], parts[2]) for parts in paths if len(parts) == 4}
+
+    def copy_out(
+        self, tenant_id: str, digest: str, destination: Path
+    ) -> Literal["sound", "damaged", "missing"]:
         """Copy out a version's zip, from any of the tenant's copies that matches the digest."""
         damaged: set[str] = set()
         for _ in range(2):  # A copy that is listed may be replaced before it is read.
             for key in set(self.blobs.keys(f"tenants/{tenant_id}/{digest}")) - damaged:
                 if self.blobs.get(key, destination):
                     if _digest(destination) == digest:
-                        return
+                        return "sound"
                     damaged.add(key)
-        state = "damaged" if damaged else "missing"
+        return "damaged" if damaged else "missing"
+
+    def download(self, tenant_id: str, digest: str, destination: Path) -> None:
+        """`copy_out`, which must succeed."""
+        if (state := self.copy_out(tenant_id, digest, destination)) == "sound":
+            return
         log.error(f"blob_{state}", extra={"tenant_id": tenant_id, "digest": digest})
         raise Unavailable(
             f"The stored weights of this version are {state}. Upload the same files again to mend them."

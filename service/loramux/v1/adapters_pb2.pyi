@@ -96,6 +96,7 @@ class Version(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The adapter's name."""
     version: _builtins.int
@@ -108,6 +109,8 @@ class Version(_message.Message):
     """Covers weights, settings and labels."""
     size_bytes: _builtins.int
     """Of the zip that DownloadVersion sends."""
+    state: _builtins.str
+    """"ready", or "missing" if the blob store has lost its files. Uploading the same files again mends it."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -132,10 +135,11 @@ class Version(_message.Message):
         size_bytes: _builtins.int = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "base_model", b"base_model", "created_at", b"created_at", "digest", b"digest", "labels", b"labels", "method", b"method", "name", b"name", "notices", b"notices", "size_bytes", b"size_bytes", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "base_model", b"base_model", "created_at", b"created_at", "digest", b"digest", "labels", b"labels", "method", b"method", "name", b"name", "notices", b"notices", "size_bytes", b"size_bytes", "state", b"state", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,6 +182,7 @@ class UploadHeader(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     ACTIVATE_FIELD_NUMBER: _builtins.int
+    ALLOW_OTHER_BASE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The adapter's name."""
     base: _builtins.str
@@ -185,6 +190,8 @@ class UploadHeader(_message.Message):
     """Settles which task a head is for, when the files do not say."""
     activate: _builtins.bool
     """Whether the version takes all traffic. By default it does, unless traffic is split."""
+    allow_other_base: _builtins.bool
+    """Accepts an adapter that names another checkpoint as its base."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The head's label names, in the order of its outputs."""
@@ -197,10 +204,11 @@ class UploadHeader(_message.Message):
         task: _builtins.str = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         activate: _builtins.bool | None = ...,
+        allow_other_base: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_activate", b"_activate", "activate", b"activate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activate", b"_activate", "activate", b"activate", "base", b"base", "labels", b"labels", "name", b"name", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activate", b"_activate", "activate", b"activate", "allow_other_base", b"allow_other_base", "base", b"base", "labels", b"labels", "name", b"name", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__activate: _TypeAlias = _typing.Literal["activate"]  # noqa: Y015
     _WhichOneofArgType__activate: _TypeAlias = _typing.Literal["_activate", b"_activate"]  # noqa: Y015

@@ -24,6 +24,8 @@ class UploadQuery(Query):
     base: str
     activate: bool | None = None
     """Whether the version takes all traffic. By default it does, unless traffic is split."""
+    allow_other_base: bool = False
+    """Accepts an adapter that names another checkpoint as its base."""
 
 
 class UploadForm(BaseModel):
@@ -69,8 +71,9 @@ async def get_adapter(exchange: Exchange) -> None:
 async def upload_version(exchange: Exchange) -> None:
     """Upload a version. The same content again gives 200 and the existing version."""
     query = exchange.query(UploadQuery)
-    adapters = exchange.gateway.adapters
-    async with adapters.upload(exchange.caller, exchange.path["name"], query.base, query.activate) as upload:
+    async with exchange.gateway.adapters.upload(
+        exchange.caller, exchange.path["name"], query.base, query.activate, query.allow_other_base
+    ) as upload:
         fields = await receive_form(exchange, upload.folder)
         task = fields.get("task", b"").decode(errors="replace") or None
         labels = parse_json(fields.get("labels") or b"null", "`labels`")

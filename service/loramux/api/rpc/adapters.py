@@ -21,8 +21,9 @@ async def upload_version(call: Call, first: pb.UploadVersionRequest) -> Message:
     if not first.HasField("header"):
         raise InvalidInput(_UPLOAD_ORDER)
     header = first.header
-    adapters = call.gateway.adapters
-    async with adapters.upload(call.caller, header.name, header.base, optional(header, "activate")) as upload:
+    async with call.gateway.adapters.upload(
+        call.caller, header.name, header.base, optional(header, "activate"), header.allow_other_base
+    ) as upload:
         with FileReceiver(upload.folder, call.gateway.limits.max_adapter_bytes) as receiver:
             await _receive_files(call, receiver)
         await call.confirm_connected()  # half an upload can look like a whole one without its labels

@@ -1,0 +1,94 @@
+"""Which versions the catalog names and the blob store lacks, as after a restore of one without the other."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterable
+
+from loramux.errors import Unavailable
+from loramux.gateway.directory import Directory
+from loramux.gateway.types import Model
+from loramux.store.records import Adapter, Version
+from loramux.store.vault import Vault
+
+log = logging.getLogger(__name__)
+
+COUNT_SECONDS = 60.0
+_WAIT_SECONDS = 5.0  # for a blob store that hangs, by a start or a listing
+_LOGGED_NAMES = 20
+
+
+class Inventory:
+    """Requests do not ask it. An engine that still holds a missing version answers, and any other says why not."""
+
+    def __init__(self, directory: Directory, vault: Vault) -> None:
+        self._directory = directory
+        self._vault = vault
+        self._missing: dict[str, set[str]] = {}  # digests by tenant id
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(COUNT_SECONDS)
+            with contextlib.suppress(Unavailable):
+                await self._count(None)
+
+    async def count(self, tenant_id: str | None = None) -> None:
+        """Look now, at one tenant's or at all. What was known stands if the blob store does not answer."""
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_WAIT_SECONDS):
+                await self._count(tenant_id)
+
+    async def recount(self, tenant_id: str) -> None:
+        """Before a listing, since another gateway or the operator may have mended what was missing."""
+        if self._missing.get(tenant_id):
+            await self.count(tenant_id)
+
+    def missing(self, tenant_id: str) -> frozenset[str]:
+        return frozenset(self._missing.get(tenant_id, ()))
+
+    def found(self, tenant_id: str, digest: str) -> None:
+        self._missing.get(tenant_id, set()).discard(digest)
+
+    def with_states(self, tenant_id: str, adapter: Adapter) -> Adapter:
+        missing = self._missing.get(tenant_id, ())
+        marked = {
+            number: dataclasses.replace(version, state="missing")
+            for number, version in adapter.versions.items()
+            if version.digest in missing
+        }
+        return dataclasses.replace(adapter, versions=adapter.versions | marked) if marked else adapter
+
+    def with_state(self, tenant_id: str, model: Model) -> Model:
+        """A model is missing if any version that may answer for it is."""
+        name, _, pinned = model.id.partition("@")
+        adapter, missing = self._directory.adapter(tenant_id, name), self._missing.get(tenant_id)
+        if not (adapter and missing):
+            return model
+        numbers: Iterable[int] = [int(pinned)] if pinned else adapter.traffic or [max(adapter.versions)]
+        lost = any(adapter.versions[number].digest in missing for number in numbers)
+        return dataclasses.replace(model, state="missing") if lost else model
+
+    async def _count(self, tenant_id: str | None) -> None:
+        # A version that is added or deleted meanwhile may be in the catalog and not in the listing.
+        expected = {(owner, version.digest) for owner, version in self._versions(tenant_id)}
+        absent = expected - await asyncio.to_thread(self._vault.stored, tenant_id)
+        lost = [(owner, each) for owner, each in self._versions(tenant_id) if (owner, each.digest) in absent]
+        if any(version.digest not in self._missing.get(owner, ()) for owner, version in lost):
+            tenants = self._directory.tenants
+            names = [
+                f"{tenants[owner].name}/{each.name}@{each.version}" for owner, each in lost[:_LOGGED_NAMES]
+            ]
+            log.error("versions_missing", extra={"count": len(lost), "versions": names})
+        self._missing = {owner: own for owner, own in self._missing.items() if tenant_id not in (None, owner)}
+        for owner, version in lost:
+            self._missing.setdefault(owner, set()).add(version.digest)
+
+    def _versions(self, tenant_id: str | None) -> list[tuple[str, Version]]:
+        return [
+            (owner, version)
+            for owner, adapters in self._directory.adapters.items()
+            if tenant_id in (None, owner)
+            for adapter in adapters.values()
+            for version in adapter.versions.values()
+        ]

@@ -1,0 +1,80 @@
+"""Reads a whole store, changing nothing, to say what is wrong with it. A server may be using it meanwhile."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from loramux.config import Config
+from loramux.errors import Unavailable
+from loramux.store import schema
+from loramux.store.blobs import open_blobs
+from loramux.store.catalog import database_url
+from loramux.store.database import Database
+from loramux.store.scratch import Scratch
+from loramux.store.vault import Vault
+
+_FAULTS = {"missing": "its blob is missing", "damaged": "its blob does not match its digest"}
+
+
+class Stored(NamedTuple):
+    tenant: str
+    name: str
+    version: int
+    tenant_id: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    versions: int | None  # None if there is no catalog
+    problems: list[str]
+
+
+def verify(config: Config, track: Callable[[Sequence[Stored]], Iterable[Stored]] = iter) -> Findings:
+    """`track` may show progress. Raises `StartupError` or `Unavailable` if the catalog cannot be read."""
+    versions = _versions(config)
+    with tempfile.TemporaryDirectory() as folder:
+        blobs = open_blobs(config, create=False)
+        with contextlib.closing(Vault(blobs, Scratch(Path(folder)))) as vault:
+            if versions is None and vault.stored(None):
+                return Findings(None, ["There is no catalog, though the blob store holds versions."])
+            faults = _faults(vault, track(versions or []))
+    current = set(_versions(config) or ()) if faults else set()  # What was deleted meanwhile is no fault.
+    problems = [
+        f"{each.name}@{each.version} of tenant {each.tenant}: {fault}."
+        for each, fault in faults.items()
+        if each in current
+    ]
+    return Findings(None if versions is None else len(versions), problems)
+
+
+def _versions(config: Config) -> list[Stored] | None:
+    tenants, versions = schema.tenants.c, schema.versions.c
+    query = sa.select(tenants.name, versions.name, versions.version, tenants.id, versions.digest)
+    with contextlib.closing(Database(database_url(config), read_only=True)) as database:
+        if not database.exists:
+            return None
+        with database.reading() as connection:
+            return sorted(
+                Stored(*row) for row in connection.execute(query.where(tenants.id == versions.tenant_id))
+            )
+
+
+def _faults(vault: Vault, versions: Iterable[Stored]) -> dict[Stored, str]:
+    faults = {}
+    for each in versions:
+        try:
+            state = vault.copy_out(each.tenant_id, each.digest, vault.scratch.path / "blob")
+        except Unavailable as error:
+            if not isinstance(error.__cause__, OSError):  # The store is out of reach, and not only this file.
+                raise
+            faults[each] = f"its blob could not be read ({error.__cause__.strerror})"
+            continue
+        if state != "sound":
+            faults[each] = _FAULTS[state]
+    return faults
