@@ -95,6 +95,14 @@ def test_bad_settings_and_a_catalog_that_cannot_be_read(check, data):
     assert "newer loramux" in check("--data-dir", data).out
 
 
+def test_a_bucket_that_is_not_there(check, s3, tmp_path, monkeypatch):
+    store = {"LORAMUX_STORE__BLOBS": "s3://absent/prefix", "LORAMUX_STORE__S3_ENDPOINT": s3.endpoint}
+    for name, value in (s3.variables | store).items():
+        monkeypatch.setenv(name, value)
+    outcome = check("--data-dir", tmp_path)
+    assert outcome.status == 1 and "NoSuchBucket" in outcome.out
+
+
 @pytest.mark.parametrize("kind", ["files", "services"])
 def test_a_store_that_is_in_use(check, kind, request, tmp_path, monkeypatch):
     settings = {"data_dir": str(tmp_path / "data")}

@@ -14,7 +14,7 @@ from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
-COUNT_SECONDS = 60.0
+COUNT_SECONDS = 300.0
 _WAIT_SECONDS = 5.0  # for a blob store that hangs, by a start or a listing
 _LOGGED_NAMES = 20
 
@@ -26,6 +26,7 @@ class Inventory:
         self._directory = directory
         self._vault = vault
         self._missing: dict[str, set[str]] = {}  # digests by tenant id
+        self._recounting: set[str] = set()  # tenant ids, so that a flood of listings takes one thread
 
     async def run(self) -> None:
         while True:
@@ -41,8 +42,12 @@ class Inventory:
 
     async def recount(self, tenant_id: str) -> None:
         """Before a listing, since another gateway or the operator may have mended what was missing."""
-        if self._missing.get(tenant_id):
-            await self.count(tenant_id)
+        if self._missing.get(tenant_id) and tenant_id not in self._recounting:
+            self._recounting.add(tenant_id)
+            try:
+                await self.count(tenant_id)
+            finally:
+                self._recounting.remove(tenant_id)
 
     def missing(self, tenant_id: str) -> frozenset[str]:
         return frozenset(self._missing.get(tenant_id, ()))
@@ -70,10 +75,13 @@ class Inventory:
         return dataclasses.replace(model, state="missing") if lost else model
 
     async def _count(self, tenant_id: str | None) -> None:
-        # A version that is added or deleted meanwhile may be in the catalog and not in the listing.
-        expected = {(owner, version.digest) for owner, version in self._versions(tenant_id)}
-        absent = expected - await asyncio.to_thread(self._vault.stored, tenant_id)
-        lost = [(owner, each) for owner, each in self._versions(tenant_id) if (owner, each.digest) in absent]
+        expected = self._versions(tenant_id)
+        stored = await asyncio.to_thread(self._vault.stored, tenant_id)
+        lost = [
+            (owner, version)
+            for owner, version in expected
+            if (owner, version.digest) not in stored and not self._deleted(owner, version)
+        ]
         if any(version.digest not in self._missing.get(owner, ()) for owner, version in lost):
             tenants = self._directory.tenants
             names = [
@@ -83,6 +91,10 @@ class Inventory:
         self._missing = {owner: own for owner, own in self._missing.items() if tenant_id not in (None, owner)}
         for owner, version in lost:
             self._missing.setdefault(owner, set()).add(version.digest)
+
+    def _deleted(self, tenant_id: str, version: Version) -> bool:
+        adapter = self._directory.adapter(tenant_id, version.name)
+        return adapter is None or version.version not in adapter.versions
 
     def _versions(self, tenant_id: str | None) -> list[tuple[str, Version]]:
         return [

@@ -41,7 +41,8 @@ def verify(config: Config, track: Callable[[Sequence[Stored]], Iterable[Stored]]
     with tempfile.TemporaryDirectory() as folder:
         blobs = open_blobs(config, create=False)
         with contextlib.closing(Vault(blobs, Scratch(Path(folder)))) as vault:
-            if versions is None and vault.stored(None):
+            # This also shows that the blob store answers when there is no version to read.
+            if vault.stored(None) and versions is None:
                 return Findings(None, ["There is no catalog, though the blob store holds versions."])
             faults = _faults(vault, track(versions or []))
     current = set(_versions(config) or ()) if faults else set()  # What was deleted meanwhile is no fault.
