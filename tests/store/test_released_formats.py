@@ -43,3 +43,12 @@ async def test_a_released_store_opens_and_serves(store, tmp_path):
         assert (await rig.gateway.adapters.rollback(owner.caller, "intent")).traffic == {3: 100}
         assert not (await owner.upload("intent", "two")).created  # The same files still have the same digest.
         assert (await owner.upload("retired", "again")).version.version == 2
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("store", "own"), [(STORES[0], None), (STORES[1], 77)])
+async def test_a_version_that_recorded_no_length_has_its_bases(store, own, tmp_path):
+    async with Rig(shutil.copytree(store, tmp_path / "data")) as rig:
+        owner = await User.of(rig.gateway, "fixture-owner")
+        model = await rig.gateway.get_model(owner.caller, "intent@3")
+        assert model.max_model_len == (own or model.info.window)

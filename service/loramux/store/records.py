@@ -51,6 +51,7 @@ class Version:
     labels: tuple[str, ...]
     notices: tuple[str, ...]
     created_at: datetime
+    max_model_len: int | None = None  # tokens; None is as the base
     state: VersionState = "ready"  # not in the catalog: a gateway learns it from the blob store
 
 

@@ -30,6 +30,7 @@ def version(row: Row) -> Version:
         labels=tuple(row.labels),
         notices=tuple(row.notices),
         created_at=_time(row.created_at),
+        max_model_len=row.max_model_len,
     )
 
 

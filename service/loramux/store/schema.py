@@ -7,7 +7,7 @@ to carry that stamp and so that version numbers are never reused.
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, MetaData, String, Table
 
-SCHEMA_VERSION = "0001"
+SCHEMA_VERSION = "0002"
 
 metadata = MetaData()
 
@@ -70,6 +70,7 @@ versions = Table(
     Column("labels", JSON, nullable=False),
     Column("notices", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("max_model_len", BigInteger),  # tokens; null in a version from schema 0001
 )
 
 blobs = Table(
