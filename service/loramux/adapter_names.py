@@ -4,12 +4,13 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 MODEL_CONFIG = "config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
 )
 # sentence-transformers saves each module in a folder that is named after its place and its kind.
 _MODULE_FILES = (
@@ -18,12 +19,14 @@ _MODULE_FILES = (
     "Dense/model.safetensors",
     "Normalize/config.json",
 )
-# These are stored as they came.
-SETTINGS_FILES = (
-    *TOKENIZER_FILES,
-    "generation_config.json",
+EMBEDDING_FILES = (
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
     *(f"{place}_{file}" for place in range(1, 8) for file in _MODULE_FILES),
 )
+SETTINGS_FILES = (
+    *TOKENIZER_FILES,
+    "generation_config.json",
+    *EMBEDDING_FILES,
+)  # These are stored as they came.

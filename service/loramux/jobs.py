@@ -90,6 +90,7 @@ class BaseInfo:
     weight_bytes: int
     labels: tuple[str, ...] = ()  # of its own classifier, if it has one
     attention_shape: tuple[int, int] | None = None  # layers and heads, if it answers `attention`
+    embedding_window: int | None = None  # tokens, if it embeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,7 @@ class AdapterReport:
     tasks: tuple[str, ...]
     labels: tuple[str, ...]
     notices: tuple[str, ...]
+    max_model_len: int | None = None  # tokens; None is as the base
 
 
 @dataclass(slots=True)

@@ -39,6 +39,17 @@ def test_a_dropped_training_folder_is_uploaded_and_its_notices_are_shown(visit, 
     assert console.page.locator(".labels").first.locator("li").all_text_contents() == LABELS
 
 
+def test_a_sentence_transformers_folder_is_sent_with_its_subfolders(visit, tenant, folders, tmp_path):
+    folder = shutil.copytree(folders["intent"], tmp_path / "embedder")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    console = visit("adapters", tenant.key)
+    console.drop(folder)
+    console.button("Upload").click()
+    expect(console.page.locator(".outcome")).to_contain_text("embedder@1 is uploaded.")
+    assert b"1_Pooling/config.json" in tenant.http.get("/v1/adapters/embedder/versions/1/archive").content
+
+
 def test_a_wrong_folder_is_explained_and_an_archive_is_taken(visit, tenant, folders, tmp_path):
     folder = tmp_path / "merged"
     folder.mkdir()
@@ -119,9 +130,8 @@ def test_another_base_is_allowed_for_one_upload_only(visit, tenant, folders):
     queries = []
 
     def record(route):
-        address, query = route.request.url.split("?")
-        queries.append(query)
-        route.continue_(url=f"{address}?base=bert")
+        queries.append(route.request.url.split("?")[1])
+        route.continue_()
 
     console = visit("adapters", tenant.key)
     console.page.route("**/versions?*", record)

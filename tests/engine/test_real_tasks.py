@@ -38,7 +38,7 @@ def test_minilm_embeds_as_sentence_transformers_does():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["Where is my card?", "👩‍👩‍👧 Zoë met Zoë in 北京", ARTICLE * 5]
     with LocalEngine(name) as engine:
-        assert engine.engine.info.window == 256
+        assert engine.engine.info.embedding_window == 256
         vectors = engine.start("feature-extraction", *texts, truncate=True).done().results
     expected = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
     torch.testing.assert_close(torch.tensor(vectors), expected, atol=1e-4, rtol=0)

@@ -84,3 +84,17 @@ def test_virtual_tokens_cannot_be_merged(base_of, tmp_path):
     config = peft.PromptTuningConfig(num_virtual_tokens=2)
     adapter = make_adapter(base_of("llama"), tmp_path / "adapter", "text-generation", config=config)
     assert "virtual tokens" in merge(adapter, base_of("llama"), tmp_path / "out").error
+
+
+def test_the_adapters_settings_go_into_the_checkpoint(base_of, tmp_path):
+    base = base_of("llama")
+    writer = make_adapter(base, tmp_path / "writer", "text-generation")
+    (writer / "generation_config.json").write_text('{"repetition_penalty": 1.3}')
+    assert merge(writer, base, tmp_path / "one").ok
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path / "one")
+    assert (saved.repetition_penalty, saved.eos_token_id) == (1.3, 2)
+
+    classifier = make_adapter(base, tmp_path / "classifier")
+    transformers.AutoTokenizer.from_pretrained(base, pad_token="</s>").save_pretrained(classifier)
+    assert merge(classifier, base, tmp_path / "two").ok
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "two").pad_token_id == 2

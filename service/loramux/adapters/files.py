@@ -68,7 +68,11 @@ def write_folder(
             (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
     separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     safetensors.torch.save_file(separate, folder / WEIGHTS, metadata={"format": "pt"})
-    for name in SETTINGS_FILES:
+    copy_present(source, folder, SETTINGS_FILES)
+
+
+def copy_present(source: Path, folder: Path, names: Iterable[str]) -> None:
+    for name in names:
         if (source / name).exists():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, folder / name)

@@ -16,7 +16,7 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer
 
-from loramux.adapter_names import TOKENIZER_FILES
+from loramux.adapter_names import CHAT_TEMPLATE, TOKENIZER_FILES
 from loramux.adapters import files
 from loramux.errors import InvalidAdapter, InvalidInput
 from loramux.model_files.keys import invalid, unsupported
@@ -25,7 +25,7 @@ from loramux.model_files.tokenizer import KEYS, vocabulary_of
 from loramux.text.templates import SandboxedTemplate
 from loramux.text.vocabulary import Vocabulary
 
-_WHOLE, _SETTINGS, _ROLES, _ADDED, _TEMPLATE = TOKENIZER_FILES
+_WHOLE, _SETTINGS, _ROLES, _ADDED, _ = TOKENIZER_FILES
 _MAX_TOKEN_CHARACTERS = 1000
 _MAX_SPECIAL_TOKENS = 20_000  # transformers takes time in their square
 _MAX_STEP_CHARACTERS = 2000
@@ -80,9 +80,14 @@ class AdapterTokenizers:
 
         if end_ids is None:
             end, end_ids = own.special_tokens.get("eos_token"), base.end_ids
-            if end and end != base.special_tokens.get("eos_token"):
-                end_ids |= {own.tokenizer.token_to_id(end)}
-        template, base_source = base.chat_template, base.chat_template and base.chat_template.source
+            id = (
+                own.tokenizer.token_to_id(end)
+                if end and end != base.special_tokens.get("eos_token")
+                else None
+            )
+            end_ids |= set() if id is None else {id}
+        template = base.chat_template
+        base_source = template.source if template else None
         source = source or base_source
         if source and (source, own.special_tokens) != (base_source, base.special_tokens):
             template = SandboxedTemplate(source, own.special_tokens)
@@ -121,8 +126,8 @@ def try_template(vocabulary: Vocabulary) -> None:
 
 
 def _template_source(folder: Path) -> str | None:
-    if (folder / _TEMPLATE).exists():
-        return read_text(folder / _TEMPLATE).replace("\r\n", "\n")
+    if (folder / CHAT_TEMPLATE).exists():
+        return read_text(folder / CHAT_TEMPLATE).replace("\r\n", "\n")
     template = read_json(folder / _SETTINGS).get("chat_template")
     if isinstance(template, list):
         template = {item["name"]: item["template"] for item in template}["default"]

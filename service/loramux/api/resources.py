@@ -125,7 +125,7 @@ class Model(Resource):
             base_model=info.model if info else None,
             quantization=info.quantization if info else None,
             device=info.device if info else None,
-            max_model_len=info.window if info else None,
+            max_model_len=model.max_model_len,
             weight_bytes=info.weight_bytes if info else None,
             layers=layers,
             heads=heads,

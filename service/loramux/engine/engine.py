@@ -223,7 +223,7 @@ class Engine:
         labels = model.labels if {"text-classification", "token-classification"} & set(served) else ()
         return BaseInfo(
             settings.model, fingerprint.result(), base.quantization, backend.device.type, served, limits.window,
-            base.weight_bytes, labels, model.attention_shape,
+            base.weight_bytes, labels, model.attention_shape, model.embedding_window,
         )  # fmt: skip
 
     def _turn(self) -> None:

@@ -49,7 +49,17 @@ class Router:
             found = found.versions[max(found.versions, key=lambda number: (traffic.get(number, 0), number))]
         pool = self._pools.get(found.base)
         state, info = (pool.state, pool.info) if pool else ("unavailable", None)
-        return Model(model, "adapter", found.base, state, info, found.tasks, found.labels, found.created_at)
+        return Model(
+            model,
+            "adapter",
+            found.base,
+            state,
+            info,
+            found.tasks,
+            found.labels,
+            found.created_at,
+            found.max_model_len,
+        )
 
     def list_models(self, tenant: Tenant) -> list[Model]:
         adapters = self._directory.adapters.get(tenant.id, {})

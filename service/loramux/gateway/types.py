@@ -73,6 +73,15 @@ class Model:
     tasks: tuple[str, ...]
     labels: tuple[str, ...]  # empty without a classifier
     created_at: datetime
+    own_max_len: int | None = None  # a version's, as it was found at upload
+
+    @property
+    def max_model_len(self) -> int | None:
+        """Tokens. A model that embeds may take fewer than its window."""
+        if self.info is None:
+            return None
+        usual = self.info.embedding_window if "feature-extraction" in self.tasks else None
+        return min(self.own_max_len or usual or self.info.window, self.info.window)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,15 +5,16 @@ The name is the tenant's text, so it is never sent to the Hub and never used as 
 
 from pathlib import Path
 
+from loramux.adapter_names import CONFIG
 from loramux.adapters import base_names
 from loramux.errors import InvalidAdapter
 from loramux.jobs import BaseInfo
-from loramux.saved_json import read_saved_json
+from loramux.model_files.reading import read_json
 
 
 def refuse_other_base(adapter: Path, base: BaseInfo) -> None:
     """`adapter` is a folder that an engine has checked."""
-    named = read_saved_json(adapter / "adapter_config.json").get("base_model_name_or_path")
+    named = read_json(adapter / CONFIG).get("base_model_name_or_path")
     trained_on = base_names.hub_id(named) if isinstance(named, str) else None
     if trained_on and _differs(trained_on, base.model) and not _cached_with(trained_on, base.fingerprint):
         raise InvalidAdapter(

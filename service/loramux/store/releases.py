@@ -175,6 +175,7 @@ class Release:
             "labels": candidate.report.labels,
             "notices": candidate.report.notices,
             "created_at": time.time(),
+            "max_model_len": candidate.report.max_model_len,
         }
         self._execute(schema.versions.insert(), self._own | version)
 

@@ -47,7 +47,7 @@ def choose_decoding(
     except InvalidModelFile as reason:
         raise UnsupportedTask(str(reason)) from None
 
-    rules, suppressed = Rules(limit, model.vocabulary.end_ids), []
+    rules, suppressed = Rules(limit, model.vocabulary.end_ids), list[int]()
     if parameters.json_schema is None:
         rules, suppressed = _rules(parameters, settings, model, lead, limit)
     elif parameters.min_new_tokens or parameters.no_repeat_ngram_size:

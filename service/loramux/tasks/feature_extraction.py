@@ -24,9 +24,9 @@ def serves(model: Model) -> bool:
 
 def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
     pooling = model.pooling
-    assert pooling
+    assert pooling and model.embedding_window
     vocabulary = model.vocabulary.lowercased if pooling.lowercase else model.vocabulary
-    model = dataclasses.replace(model, window=min(model.window, pooling.limit), vocabulary=vocabulary)
+    model = dataclasses.replace(model, window=model.embedding_window, vocabulary=vocabulary)
     model.budget.answer(pooling.size * NUMBER_BYTES)
     if isinstance(item, list):
         ids, (before, after) = _own_ids(item, model, pooling), (0, 0)

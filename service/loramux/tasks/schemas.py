@@ -161,11 +161,11 @@ class _Rewriter:
         if (values := self._values(schema)) is not None:
             return {_JSON_TYPES.get(type(value), "null") for value in values}
         named = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type")
-        return named and {name.replace("integer", "number") for name in named}
+        return {name.replace("integer", "number") for name in named} if named else None
 
     def _tags(self, schema: dict[str, Any], tag: str | None) -> dict[str, set[str]]:
         """For each property that an object must have, the texts that it may be."""
-        tags = {}
+        tags: dict[Any, set[str]] = {}
         for name in [*schema.get("required", ())[:_MAX_CHOICES], tag]:
             values = self._values(schema.get("properties", {}).get(name))
             if values and len(values) <= _MAX_CHOICES and all(isinstance(value, str) for value in values):

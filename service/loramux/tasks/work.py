@@ -35,6 +35,10 @@ class Model:
     # The adapter's over the base's, by an encoder-decoder's own tasks. The key "" has those for any other task.
     generation_settings: Mapping[str, Settings]
 
+    @property
+    def embedding_window(self) -> int | None:
+        return min(self.window, self.pooling.limit) if self.pooling else None
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -148,7 +152,7 @@ class Pass:
 
 @dataclass(slots=True)
 class Plan:
-    """The work for one input. `finish` gets what each pass read, as float32 [rows, outputs] unless condensed, or None."""
+    """The work for one input. `finish` gets what each pass read, as float32 [rows, outputs], or None."""
 
     passes: list[Pass]
     finish: Callable[[list[Any]], Any]

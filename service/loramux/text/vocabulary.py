@@ -69,9 +69,10 @@ class Vocabulary:
 
     def frames_each_text_once(self) -> bool:
         """`frame` counts on it."""
-        lengths = (len(self.tokenizer.encode(*["a"] * texts)) - texts * len(self._word) for texts in (1, 2))
+        one, two = len(self.tokenizer.encode("a")), len(self.tokenizer.encode("a", "a"))
+        added = [one - len(self._word), two - 2 * len(self._word)]
         places = [[text for text, _, _ in template if text is not None] for template in self._templates]
-        return places == [[0], [0, 1]] and list(lengths) == [self.frame_size(1), self.frame_size(2)]
+        return places == [[0], [0, 1]] and added == [self.frame_size(1), self.frame_size(2)]
 
     def piece(self, token_id: int) -> bytes:
         """The token's own bytes, which may be part of a character."""

@@ -1,5 +1,6 @@
 """Writes base plus adapter as a plain checkpoint, and checks that it answers as the two did."""
 
+import json
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,14 @@ import peft
 import torch
 import transformers
 
-from loramux.adapters.files import CHAT_TEMPLATE, CONFIG, MODEL_CONFIG, read_json, read_tensors, read_text
+from loramux.adapter_names import CHAT_TEMPLATE, CONFIG, EMBEDDING_FILES, MODEL_CONFIG
+from loramux.adapters.files import copy_present, read_tensors
 from loramux.adapters.keys import plain_names
 from loramux.datafiles.examples import LabelledTask
 from loramux.datafiles.rows import Notify
 from loramux.errors import InvalidAdapter, InvalidInput
+from loramux.model_files import generation
+from loramux.model_files.reading import read_json, read_text
 from loramux.training.bases import load_base, load_config, load_tokenizer
 from loramux.training.methods import PEFT_TASK_TYPES
 
@@ -53,6 +57,10 @@ def merge(
         raise InvalidInput("--labels were given, but the adapter has no classifier.")
 
     tokenizer = _tokenizer(folder, base)
+    if task == "text-classification":  # as the server chooses it
+        own = tokenizer.pad_token != load_tokenizer(base).pad_token
+        usual = tokenizer.pad_token_id if own else config.pad_token_id
+        config.pad_token_id = read_json(folder / MODEL_CONFIG).get("pad_token_id", usual)
     loaded = load_base(base, config, task)
     if random := sorted(loaded.untrained - named.keys()):
         raise InvalidAdapter(f"Neither the adapter nor {base} holds {random[0]}, so answers would be random.")
@@ -68,6 +76,10 @@ def merge(
         staged, model_class = Path(scratch, "merged"), type(model)
         model.save_pretrained(staged)
         tokenizer.save_pretrained(staged)
+        copy_present(folder, staged, EMBEDDING_FILES)
+        if defaults := generation.read_settings(read_json(folder / generation.FILE)):
+            merged = generation.overlay(read_json(staged / generation.FILE), defaults)
+            (staged / generation.FILE).write_text(json.dumps(merged, indent=2) + "\n")
         del model, loaded  # so that two copies are never in memory
         actual = _logits(model_class.from_pretrained(staged, dtype=torch.float32), tokenizer)
         if not (actual - expected).abs().max() <= _TOLERANCE * expected.abs().max():

@@ -198,7 +198,7 @@ class Model(_message.Message):
     """"nf4", "int8" or "none"."""
     device: _builtins.str
     max_model_len: _builtins.int
-    """The base's window, in tokens."""
+    """The longest text that it takes, in tokens."""
     weight_bytes: _builtins.int
     """What the base's weights take in memory, as quantized."""
     layers: _builtins.int

@@ -38,7 +38,8 @@ class AdapterLoader:
     ) -> AdapterReport:
         loaded = load_adapter(source, self._base.blueprint, self._max_rank, task, labels)
         traits = self._flatten(loaded.adapter, pinned=False).spec.traits
-        served = tasks.served_by(self._planner.model(traits))
+        model = self._planner.model(traits)
+        served = tasks.served_by(model)
         if task and task not in served:
             raise InvalidAdapter(
                 f"`task` is {task[:80]!r}, but the adapter serves {', '.join(served) or 'no task'}."
@@ -48,7 +49,8 @@ class AdapterLoader:
         if traits.vocabulary:
             try_template(traits.vocabulary)
         save_adapter(loaded, source, destination)
-        return AdapterReport(loaded.method, served, traits.labels, tuple(loaded.notices))
+        longest = model.embedding_window or model.window
+        return AdapterReport(loaded.method, served, traits.labels, tuple(loaded.notices), longest)
 
     def _flatten(self, adapter: Adapter, pinned: bool) -> FlatAdapter:
         flat = flatten(adapter, self._base.backbone.context.table_rows, self._base.backend.dtype, pinned)
