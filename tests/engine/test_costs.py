@@ -1,5 +1,7 @@
 """What a request may cost, and that its text is worked on fairly and no longer than it lives."""
 
+import dataclasses
+import random
 import subprocess
 import sys
 import threading
@@ -12,6 +14,7 @@ from loramux import errors
 from loramux.engine import step_loop
 from loramux.engine.fair_pool import FairPool
 from loramux.parameters import Chat, Question
+from loramux.tasks.inputs import encode
 from loramux.text import templates
 from loramux.text.vocabulary import Vocabulary
 from tests.support.engines import wait_until
@@ -100,7 +103,24 @@ def test_a_text_that_is_too_long_is_refused_before_the_others_are_read(engines, 
         engine.start("feature-extraction", *["a " * 500_000] * 7, "a" * 1_000_001, truncate=True).done()
     with pytest.raises(errors.InvalidInput, match="window is 512"):
         engine.ask("feature-extraction", "a " * 500_000)
-    assert sum(tokenized) < 10_000
+    assert sum(tokenized) < 20_000
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_the_part_of_a_long_text_that_is_read_has_the_tokens_that_are_kept(engines, tokenized, family):
+    model, chance = (
+        dataclasses.replace(engines(family).engine._planner.model(None), window=16),
+        random.Random(0),
+    )
+    fragments = ["the", " the", "a", " ", "\n", "é", "北", "1", ".", "happy", "<s>"]
+    for _ in range(40):
+        text = "".join(chance.choice(fragments) * chance.choice([1, 1, 1, 2, 7, 300]) for _ in range(200))
+        whole = model.vocabulary.encode(text).ids
+        assert encode(text, model, "start").ids[:16] == whole[:16]
+        assert encode(text, model, "end").ids[-16:] == whole[-16:]
+    tokenized.clear()
+    encode("the man " * 100_000, model, "start")
+    assert sum(tokenized) < 1000
 
 
 @pytest.mark.parametrize(

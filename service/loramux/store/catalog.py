@@ -91,7 +91,8 @@ def open_catalog(config: Config) -> Catalog:
 
 def database_url(config: Config) -> str:
     url = config.store.database
-    return url.get_secret_value() if url else f"sqlite:///{config.data_dir / 'catalog.sqlite'}"
+    own = sa.URL.create("sqlite", database=str(config.data_dir / "catalog.sqlite"))
+    return url.get_secret_value() if url else own.render_as_string()
 
 
 def _pin_query(base: str, model: str, revision: str | None) -> sa.Select:

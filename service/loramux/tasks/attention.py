@@ -23,7 +23,7 @@ def plan(text: Any, parameters: AttentionParameters, model: Model) -> Plan:
     layers, heads = model.attention_shape
     check_range("layer", parameters.layer, -layers, layers - 1)
     check_range("head", parameters.head, 0, heads - 1)
-    ids = model.vocabulary.frame(encode(text, model, must_fit=True).ids).ids
+    ids = model.vocabulary.frame(encode(text, model, "fit").ids).ids
     if len(ids) > (limit := min(MAX_TOKENS, model.window)):
         raise InvalidInput(f"The text has {len(ids)} tokens, and attention is shown for at most {limit}.")
     model.budget.run(1, len(ids))

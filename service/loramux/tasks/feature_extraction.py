@@ -9,7 +9,7 @@ from loramux.errors import InvalidInput
 from loramux.model_files.pooling import Pooling
 from loramux.parameters import EmbeddingParameters
 from loramux.tasks.budget import NUMBER_BYTES
-from loramux.tasks.inputs import check_text, encode, encode_chat, token_ids, too_long
+from loramux.tasks.inputs import Need, check_text, encode, encode_chat, token_ids, too_long
 from loramux.tasks.work import Model, Pass, Plan
 
 QUICK = True
@@ -28,14 +28,15 @@ def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
     vocabulary = model.vocabulary.lowercased if pooling.lowercase else model.vocabulary
     model = dataclasses.replace(model, window=model.embedding_window, vocabulary=vocabulary)
     model.budget.answer(pooling.size * NUMBER_BYTES)
+    side = parameters.truncation_direction or ("left" if vocabulary.cuts_left else "right")
+    need: Need = "fit" if not parameters.truncate else "end" if side == "left" else "start"
     if isinstance(item, list):
         ids, (before, after) = _own_ids(item, model, pooling), (0, 0)
     else:
-        ids, before, after = _encode(item, model, pooling, must_fit=not parameters.truncate)
+        ids, before, after = _encode(item, model, pooling, need)
     if (excess := len(ids) - model.window) > 0:
         if not parameters.truncate or before + after >= model.window:
             raise too_long(len(ids), model, "Shorten it, or set `truncate`.")
-        side = parameters.truncation_direction or ("left" if vocabulary.cuts_left else "right")
         cut = before if side == "left" else len(ids) - after - excess
         ids = ids[:cut] + ids[cut + excess :]
 
@@ -52,12 +53,12 @@ def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
     return Plan([Pass(ids, None, rows, condense=lambda read: pooling.pool(read, first))], finish)
 
 
-def _encode(text: Any, model: Model, pooling: Pooling, must_fit: bool) -> tuple[list[int], int, int]:
+def _encode(text: Any, model: Model, pooling: Pooling, need: Need) -> tuple[list[int], int, int]:
     """The tokens, and how many at their start and at their end are never cut."""
     if pooling.prompt or pooling.messages:
         check_text(text, model)  # A prompt must not hide an empty text.
     if not pooling.messages:
-        ids = encode(pooling.prompt + text if pooling.prompt else text, model, must_fit).ids
+        ids = encode(pooling.prompt + text if pooling.prompt else text, model, need).ids
         framed = model.vocabulary.frame(ids)
         return framed.ids, framed.starts[0], len(framed.ids) - framed.starts[0] - len(ids)
 
@@ -65,7 +66,9 @@ def _encode(text: Any, model: Model, pooling: Pooling, must_fit: bool) -> tuple[
         assert pooling.messages
         template = model.vocabulary.chat_template
         messages = pooling.messages.of(pooling.prompt, content, template.source if template else "")
-        return encode_chat(messages, model, must_fit, pooling.messages.add_generation_prompt)
+        return encode_chat(
+            messages, model, "fit" if need == "fit" else "all", pooling.messages.add_generation_prompt
+        )
 
     ids = chat(text)
     if len(ids) <= model.window:

@@ -9,7 +9,7 @@ from loramux.adapters.blueprint import MASKED_LM
 from loramux.errors import InvalidInput
 from loramux.parameters import FillMaskParameters
 from loramux.tasks.budget import ITEM_BYTES, NUMBER_BYTES
-from loramux.tasks.inputs import check_text, encode, fit
+from loramux.tasks.inputs import check_text, encode, fit, need_for
 from loramux.tasks.work import Model, Pass, Plan, TopTokens
 
 _MASK = re.compile(r"\[MASK\]|<mask>")
@@ -26,12 +26,13 @@ def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
     mask = vocabulary.special_tokens["mask_token"]
     mask_id = vocabulary.tokenizer.token_to_id(mask)
     text = _MASK.sub(lambda _: mask, check_text(text, model))
-    whole = encode(text, model, not parameters.truncation).ids
+    whole = encode(text, model, need_for(parameters.truncation, model)).ids
     ids = fit([whole], model, "only_first" if parameters.truncation else None).ids
     rows = [row for row, id in enumerate(ids) if id == mask_id]
-    if mask_id not in whole:
+    masks = max(whole.count(mask_id), text.count(mask))
+    if not masks:
         raise InvalidInput(f"The text has no mask. Write {mask} where a word is missing.")
-    if len(rows) < whole.count(mask_id):
+    if len(rows) < masks:
         raise InvalidInput(
             f"A {mask} lies past the model's window of {model.window} tokens. Shorten the text."
         )

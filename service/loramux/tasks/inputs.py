@@ -1,7 +1,7 @@
 """Checks and arithmetic that several tasks share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Encoding
@@ -9,6 +9,9 @@ from tokenizers import Encoding
 from loramux.errors import InvalidInput, TooLarge
 from loramux.tasks.work import Model
 from loramux.text.vocabulary import Framed
+
+# Which of a text's tokens are needed. With "fit", all are, and it is refused unless they fit the window.
+Need = Literal["all", "fit", "start", "end"]
 
 # A text of this many characters for each token of the window hardly ever fits.
 _CHARACTERS_TRIED = 16
@@ -29,23 +32,36 @@ def check_characters(count: int, model: Model) -> None:
         raise TooLarge(f"The text has {count} characters, and the limit is {model.max_text_characters}.")
 
 
-def encode(text: object, model: Model, must_fit: bool = False) -> Encoding:
-    """With `must_fit`, a text that is far longer than the window is refused without being read to its end."""
-    text, tried = check_text(text, model), _CHARACTERS_TRIED * model.window
-    if (
-        must_fit
-        and len(text) > 4 * tried
-        and (tokens := len(model.vocabulary.encode(text[:tried]))) > 2 * model.window
-    ):
-        raise too_long(f"over {tokens}", model, "Shorten it.")
-    encoding = model.vocabulary.encode(text)
+def encode(text: object, model: Model, need: Need = "all") -> Encoding:
+    """Of a text that is far longer than the window, only a part that has the tokens that are needed."""
+    text = check_text(text, model)
+    part = None if need == "all" else _part(text, model, from_end=need == "end")
+    if part is not None and need == "fit":
+        raise too_long(f"over {len(part)}", model, "Shorten it, or ask for truncation.")
+    encoding = model.vocabulary.encode(text) if part is None else part
     if not len(encoding):
         raise InvalidInput(_EMPTY)
     return encoding
 
 
+def _part(text: str, model: Model, from_end: bool) -> Encoding | None:
+    """Over two windows of tokens, of which the outer one does not depend on where the text was cut."""
+    size, window = _CHARACTERS_TRIED * model.window, model.window
+    while 4 * size < len(text):
+        one, other = (model.vocabulary.encode(text[-n:] if from_end else text[:n]) for n in (size, size + 1))
+        outer = slice(-window, None) if from_end else slice(window)
+        if len(one) > 2 * window and one.ids[outer] == other.ids[outer]:
+            return one
+        size *= 4
+    return None
+
+
+def need_for(truncation: object, model: Model) -> Need:
+    return "fit" if not truncation else "end" if model.vocabulary.cuts_left else "start"
+
+
 def encode_chat(
-    messages: list[dict[str, Any]], model: Model, must_fit: bool, add_generation_prompt: bool = True
+    messages: list[dict[str, Any]], model: Model, need: Need, add_generation_prompt: bool = True
 ) -> list[int]:
     """A template writes its own special tokens."""
     vocabulary = model.vocabulary
@@ -58,7 +74,7 @@ def encode_chat(
                     f"A message holds the control token {token!r}. The model's `sanitize_control_tokens` asks for "
                     "it to be read as plain text, which is not supported."
                 )
-    return encode(vocabulary.chat_template(messages, add_generation_prompt), model, must_fit).ids
+    return encode(vocabulary.chat_template(messages, add_generation_prompt), model, need).ids
 
 
 def check_ids(name: str, ids: list[Any], model: Model) -> None:

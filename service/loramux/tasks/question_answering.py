@@ -25,7 +25,7 @@ def serves(model: Model) -> bool:
 def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
     if not isinstance(item, Question):
         raise InvalidInput("Expected a question and its context.")
-    question, encoding = encode(item.question, model, must_fit=True).ids, encode(item.context, model)
+    question, encoding = encode(item.question, model, "fit").ids, encode(item.context, model)
     context = encoding.ids
     window = parameters.max_seq_len or min(_USUAL_WINDOW, model.window)
     if window > model.window:

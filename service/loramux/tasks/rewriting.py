@@ -8,7 +8,7 @@ from loramux.model_files.generation import Settings
 from loramux.parameters import GenerationParameters, RewritingParameters
 from loramux.tasks.beams import BeamSearch
 from loramux.tasks.decoding import choose_decoding
-from loramux.tasks.inputs import check_text, encode, fit
+from loramux.tasks.inputs import check_text, encode, fit, need_for
 from loramux.tasks.work import Model, Pass, Plan, Writer
 from loramux.tasks.writer import affordable_tokens, make_writers
 
@@ -24,7 +24,8 @@ def does(model: Model, task: str) -> bool:
 def plan_text(text: Any, parameters: RewritingParameters, model: Model, settings: Settings) -> Plan:
     check_text(text, model)  # A prefix must not hide an empty text.
     prefix = (settings.get("prefix") or "") if parameters.prefix is None else parameters.prefix
-    ids = encode(text if text.startswith(prefix) else prefix + text, model, not parameters.truncation).ids
+    need = need_for(parameters.truncation, model)
+    ids = encode(text if text.startswith(prefix) else prefix + text, model, need).ids
     return plan_ids(
         fit([ids], model, "only_first" if parameters.truncation else None).ids,
         parameters.generation, model, settings,

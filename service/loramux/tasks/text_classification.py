@@ -8,7 +8,7 @@ import numpy as np
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ClassificationParameters, TextPair
 from loramux.tasks.budget import labels_bytes
-from loramux.tasks.inputs import encode, fit, ranked_labels, softmax
+from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
 
 QUICK = True
@@ -33,9 +33,10 @@ def classify(
 ) -> Plan:
     texts = [item.text, item.text_pair] if isinstance(item, TextPair) else [item]
     model.budget.answer(labels_bytes(labels, parameters.top_k))
-    framed = fit(
-        [encode(text, model, not parameters.truncation).ids for text in texts], model, parameters.truncation
-    )
+    ids = [encode(text, model, need_for(parameters.truncation, model)).ids for text in texts]
+    if parameters.truncation and len(ids) == 2 and min(map(len, ids)) > 2 * model.window:
+        ids = [encode(text, model).ids for text in texts]  # The longer one gets the odd token.
+    framed = fit(ids, model, parameters.truncation)
     model.budget.run(1, len(framed.ids))
 
     def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from loramux.model_files.generation import Settings
 from loramux.parameters import Chat, GenerationParameters
 from loramux.tasks import rewriting
 from loramux.tasks.decoding import choose_decoding
-from loramux.tasks.inputs import encode, encode_chat, token_ids, too_long
+from loramux.tasks.inputs import Need, encode, encode_chat, token_ids, too_long
 from loramux.tasks.work import Model, Pass, Plan, PromptLogprobs
 from loramux.tasks.writer import affordable_tokens, make_writers
 
@@ -21,7 +21,10 @@ def serves(model: Model) -> bool:
 
 
 def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
-    prompt, settings = _prompt(item, model, must_fit=not parameters.truncate), model.generation_settings[""]
+    prompt, settings = (
+        _prompt(item, model, "end" if parameters.truncate else "fit"),
+        model.generation_settings[""],
+    )
     if parameters.truncate:
         prompt = prompt[-parameters.truncate :]
     if model.encoder_decoder:
@@ -44,14 +47,14 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
     return Plan(passes, finish, prompt_tokens=len(prompt))
 
 
-def _prompt(item: Any, model: Model, must_fit: bool) -> list[int]:
+def _prompt(item: Any, model: Model, need: Need) -> list[int]:
     if isinstance(item, list):
         return token_ids("The prompt", item, model)
     if not isinstance(item, Chat):
-        return model.vocabulary.frame(encode(item, model, must_fit).ids).ids
+        return model.vocabulary.frame(encode(item, model, need).ids).ids
     if not item.messages:
         raise InvalidInput("The chat has no messages.")
-    return encode_chat(item.messages, model, must_fit)
+    return encode_chat(item.messages, model, need)
 
 
 def _new_token_limit(

@@ -7,7 +7,7 @@ import numpy as np
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ZeroShotParameters
 from loramux.tasks.budget import labels_bytes
-from loramux.tasks.inputs import encode, fit, ranked_labels, softmax
+from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
 
 
@@ -18,10 +18,10 @@ def serves(model: Model) -> bool:
 def plan(text: Any, parameters: ZeroShotParameters, model: Model) -> Plan:
     labels = parameters.candidate_labels
     model.budget.answer(labels_bytes(labels))
-    premise = encode(text, model, not parameters.truncation).ids
+    premise = encode(text, model, need_for(parameters.truncation, model)).ids
     passes = []
     for label in labels:
-        hypothesis = encode(parameters.hypothesis_template.replace("{}", label), model, must_fit=True).ids
+        hypothesis = encode(parameters.hypothesis_template.replace("{}", label), model, "fit").ids
         framed = fit([premise, hypothesis], model, "only_first" if parameters.truncation else None)
         model.budget.run(1, len(framed.ids))
         passes.append(Pass(framed.ids, SEQUENCE_CLASSIFIER, rows=None, type_ids=framed.type_ids))

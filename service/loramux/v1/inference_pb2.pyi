@@ -191,7 +191,9 @@ class Model(_message.Message):
     base: _builtins.str
     """The base that it is, or that it runs on."""
     state: _builtins.str
-    """The base's: "loading", "ready" or "unavailable". The fields below are empty until it has loaded."""
+    """The base's: "loading", "ready" or "unavailable"; or "missing" for an adapter whose files are lost.
+    The fields below are empty until the base has loaded.
+    """
     base_model: _builtins.str
     """The base's Hub id or folder."""
     quantization: _builtins.str
