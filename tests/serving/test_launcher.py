@@ -14,7 +14,6 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from loramux.serving import local_calls
 from tests.gateway import toy
 from tests.support.certificates import make_certificate
 from tests.support.server import ADMIN_KEY, Server, Tenant, living, wait_for
@@ -127,16 +126,6 @@ def test_both_ports_speak_tls_and_nothing_else(secure, customer):
     assert check(grpc.secure_channel(secure.grpc_target, trust)) == health_pb2.HealthCheckResponse.SERVING
     with pytest.raises(grpc.RpcError):
         check(grpc.insecure_channel(secure.grpc_target))
-
-
-@pytest.mark.skipif(not local_calls.AVAILABLE, reason="needs Linux")
-def test_replicas_of_one_node_call_each_other_over_their_own_socket(secure, customer):
-    """Ray would carry the calls just as well, and nothing else would show what that costs."""
-    assert classify(customer).status_code == 200
-    for deployment in ("gateway", "engine-toy"):
-        [replica] = secure.replicas(deployment)
-        named = [each for each in replica.net_connections("unix") if each.laddr.startswith("@loramux-")]
-        assert len(named) == 2  # the listener, and the other replica's connection
 
 
 def test_logs_reach_stderr_as_json_without_keys_or_text(secure, customer):

@@ -2,13 +2,11 @@
 
 Serve places, scales, checks and replaces replicas, and its handles find them. But a handle cannot address one
 replica, and a call through it costs several times a plain actor call. So envelopes and events go straight
-from actor to actor, through the `__ray_call__` method that Ray gives every actor. Even that call costs
-over a millisecond, so within a node they take a socket of their own.
+from actor to actor, through the `__ray_call__` method that Ray gives every actor.
 """
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -23,7 +21,6 @@ from ray.serve.handle import DeploymentHandle
 
 from loramux.errors import LoramuxError
 from loramux.gateway.wire import SILENCE_SECONDS, Peer, PeerLost, Trial
-from loramux.serving import local_calls
 from loramux.store.releases import Candidate
 
 log = logging.getLogger(__name__)
@@ -32,7 +29,6 @@ _BROADCAST_SECONDS = 5.0
 
 # What this process offers to its peers, and the loop it must be called on. A replica has a process to itself.
 _exposed: tuple[Any, asyncio.AbstractEventLoop] | None = None
-_listener: asyncio.Server | None = None
 
 
 def _invoke(_actor: Any, method: str, *arguments: Any) -> Any:
@@ -55,35 +51,21 @@ def _invoke(_actor: Any, method: str, *arguments: Any) -> Any:
 @dataclass(frozen=True)
 class ReplicaPeer:
     actor: ActorHandle
-    node: str
-    socket_name: str
 
     @classmethod
     def current(cls) -> "ReplicaPeer":
-        context = ray.get_runtime_context()
-        return cls(context.current_actor, context.get_node_id(), local_calls.new_name())
+        return cls(ray.get_runtime_context().current_actor)
 
-    async def expose(self, target: Any) -> None:
+    def expose(self, target: Any) -> None:
         """For the process's own peer: from now on, calls reach `target`, on this loop."""
-        global _exposed, _listener
+        global _exposed
         _exposed = (target, asyncio.get_running_loop())
-        if local_calls.AVAILABLE:
-            _listener = await local_calls.listen(self.socket_name, target)
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        # A greeting holds an actor's handle, which only Ray may carry.
-        if method != "greet" and self._local is not None:
-            with contextlib.suppress(local_calls.NotListening):
-                return await self._local.call(method, *arguments)
         try:
             return await self.actor.__ray_call__.remote(_invoke, method, *arguments)
         except RayError as error:
             raise PeerLost from error
-
-    @functools.cached_property
-    def _local(self) -> local_calls.Caller | None:
-        near = local_calls.AVAILABLE and self.node == ray.get_runtime_context().get_node_id()
-        return local_calls.Caller(self.socket_name) if near else None
 
 
 class ServeFleet:

@@ -45,7 +45,7 @@ class EngineReplica:
         replica = serve.get_replica_context().replica_tag
         peer = ReplicaPeer.current()
         self._host = EngineHost(base, replica, loaded, self._vault, peer)
-        await peer.expose(self._host)
+        peer.expose(self._host)
         collect_rarely()
         facts = {
             name: getattr(loaded.info, name) for name in ("model", "quantization", "device", "weight_bytes")
@@ -108,7 +108,7 @@ class GatewayReplica:
             fleets = {base: ServeFleet(handle) for base, handle in engines.items()}
             self._gateway = Gateway(config, self._catalog, self._vault, fleets)
             peer = ReplicaPeer.current()
-            await peer.expose(self._gateway)
+            peer.expose(self._gateway)
             await self._gateway.start(peer)
             # A replacement takes its share of connections as soon as it listens, so it finds engines first.
             with contextlib.suppress(TimeoutError):
