@@ -50,9 +50,6 @@ class ScriptedGateway:
     async def authenticate(self, authorization: str | None) -> Caller:
         return Caller(Tenant("id", "default", Limits(), datetime.now(UTC)), ("infer", "manage"), "anonymous")
 
-    async def check_room(self, caller: Caller) -> None:
-        pass
-
     def count_refusal(self, *args: object, **kwargs: object) -> None:
         pass
 

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import random
 
@@ -6,7 +5,7 @@ import pytest
 
 from loramux.config import TenantDefaults
 from loramux.errors import Overloaded, RateLimited
-from loramux.gateway.throttle import RefusalBursts, Throttle
+from loramux.gateway.throttle import Throttle
 from loramux.store.records import Limits
 from loramux.store.tenants import new_tenant
 
@@ -24,7 +23,6 @@ def test_a_flood_gets_its_rate_and_one_seconds_burst(rate):
     throttle = Throttle(TenantDefaults(), 1 << 30, clock)
     tenant, admitted = new_tenant("acme", Limits(requests_per_second=rate)), 0
     while clock.now < 20:
-        throttle.refusal(tenant)  # Asking takes nothing from the allowance.
         with contextlib.suppress(RateLimited):
             throttle.acquire(tenant, 1)
             throttle.release(tenant.id, 1)
@@ -56,19 +54,3 @@ def test_tenants_that_flood_memory_leave_room_for_a_quiet_one():
                 held[-1] += 100
     assert held == [5000, 2500, 1200]
     throttle.acquire(new_tenant("quiet", Limits()), 1000)
-
-
-@pytest.mark.anyio
-async def test_a_lone_refusal_goes_at_once_and_those_behind_it_go_together():
-    bursts = RefusalBursts()
-    for _ in range(2):
-        assert not bursts.gathering
-        first, gone, *others = [asyncio.create_task(bursts.wait()) for _ in range(5)]
-        await asyncio.sleep(0)
-        assert first.done()
-        assert bursts.gathering
-        assert not any(each.done() for each in (gone, *others))
-
-        gone.cancel()
-        done, _ = await asyncio.wait(others, return_when=asyncio.FIRST_COMPLETED)
-        assert [each.result() for each in done] == [None] * 3

@@ -25,31 +25,6 @@ async def test_requests_that_wait_together_travel_together(rig, user):
     assert [len(envelope.jobs) for envelope in envelopes(rig.replica)] == [1, 50]
 
 
-@pytest.mark.parametrize("cause", ["company", "another tenant", "a shorter backlog", "time"])
-async def test_jobs_behind_their_tenants_backlog_wait_for(cause, rig, user, monkeypatch):
-    monkeypatch.setattr(link, "BACKLOG_REQUESTS", 16)
-    monkeypatch.setattr(link, "_BACKLOG_SECONDS", 1 if cause == "time" else 600)
-    monkeypatch.setattr(link.Link, "ping", lambda _: None)  # It would take them along.
-    other, engine = await rig.user("other"), rig.replica.engine
-    backlog = [asyncio.create_task(user.ask("toy", "sleep 600")) for _ in range(16)]
-    await until(lambda: len(engine.running) == 16)
-    waiting = [asyncio.create_task(user.ask("toy")) for _ in range(2)]
-    await asyncio.sleep(0.05)
-    assert cause == "time" or len(engine.seen) == 16
-
-    if cause == "company":
-        waiting.append(user.ask("toy"))
-    elif cause == "another tenant":
-        waiting.append(other.ask("toy"))
-    elif cause == "a shorter backlog":
-        for job_id in list(engine.running)[:2]:
-            engine.running[job_id].due = 0
-    assert set(await asyncio.wait_for(asyncio.gather(*waiting), 10)) == {("toy", "base")}
-    assert [len(envelope.jobs) for envelope in envelopes(rig.replica)] == [16, len(waiting)]
-    for task in backlog:
-        task.cancel()
-
-
 async def test_a_slow_job_holds_back_neither_its_envelope_nor_the_next(rig, user):
     slow, quick = (asyncio.create_task(user.ask("toy", text)) for text in ("sleep 60", "hello"))
     await quick

@@ -81,21 +81,6 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._unframed_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
 
-    @property
-    def between_requests(self) -> bool:
-        """Whether the next bytes begin a request, and its answer would be the next thing that the client reads."""
-        if self.flow.write_paused:
-            return False
-        if self.cycle is None:
-            return self._unframed_bytes == 0
-        return self._expecting is _Expecting.NOTHING and self.cycle.response_complete
-
-    def answer_directly(self, response: bytes) -> None:
-        """For a whole request that came `between_requests`, and that `data_received` was never given."""
-        if not self.transport.is_closing():
-            self.transport.write(response)
-            self._expect(_Expecting.NOTHING)
-
     def on_message_begin(self) -> None:
         self._expecting = _Expecting.HEADERS
         super().on_message_begin()

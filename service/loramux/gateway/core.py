@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from loramux.config import Config, RequestLimits
-from loramux.errors import AlreadyExists, RateLimited
+from loramux.errors import AlreadyExists
 from loramux.gateway.adapters import Adapters
 from loramux.gateway.callers import Authenticator
 from loramux.gateway.directory import Directory
@@ -56,30 +56,7 @@ class Gateway:
 
     async def authenticate(self, authorization: str | None) -> Caller:
         """Say who sent this `Authorization` value ("Bearer KEY"). Asks no database."""
-        return self.identify(authorization)
-
-    def identify(self, authorization: str | None) -> Caller:
-        """`authenticate`, for code that runs outside a task."""
         return self._authenticator.identify(authorization)
-
-    async def check_room(self, caller: Caller) -> None:
-        """Raise now, to save reading a request, if `infer` would refuse it as one too many. Counts nothing."""
-        if error := self.refusal(caller):
-            await self._inference.refusal_bursts.wait()
-            raise error
-
-    def refusal(self, caller: Caller) -> RateLimited | None:
-        """What `check_room` would raise for the tenant's rate or concurrency, without its wait."""
-        return self._inference.throttle.refusal(caller.tenant_for("infer"))
-
-    def has_backlog(self, caller: Caller) -> bool:
-        """Whether the tenant has so many requests under way that one more is in no hurry."""
-        return self._inference.throttle.has_backlog(caller.tenant_for("infer"))
-
-    @property
-    def flooded(self) -> bool:
-        """Whether some tenant had such a refusal a moment ago."""
-        return self._inference.refusal_bursts.gathering
 
     async def infer(self, caller: Caller, request: InferenceRequest) -> Answer:
         """Run a request to its end. It is counted and logged here, however it ends."""
@@ -112,26 +89,9 @@ class Gateway:
 
         `model` may be anything that the caller wrote; `task` is one of the protocol's own names, or "".
         """
-        self.count_refusals(
-            caller, error, protocol=protocol, task=task, model=model, request_ids=[request_id]
+        Call(self._inference, caller, InferenceRequest(model, task, [], None, protocol, request_id)).refuse(
+            error
         )
-
-    def count_refusals(
-        self,
-        caller: Caller | None,
-        error: BaseException,
-        *,
-        protocol: str,
-        task: str,
-        model: str,
-        request_ids: Sequence[str],
-    ) -> None:
-        """`count_refusal` for requests that differ only in their ids, at about the cost of one.
-
-        Where traffic is split, they count under one version, drawn by its weight.
-        """
-        call = Call(self._inference, caller, InferenceRequest(model, task, [], None, protocol))
-        call.refuse(error, request_ids)
 
     async def list_models(self, caller: Caller) -> list[Model]:
         """The bases, then the caller's adapters by name."""

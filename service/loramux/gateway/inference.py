@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
@@ -16,7 +15,6 @@ from loramux.errors import (
     DeadlineExceeded,
     InvalidInput,
     LoramuxError,
-    RateLimited,
     TooLarge,
     Unauthenticated,
     Unavailable,
@@ -25,7 +23,7 @@ from loramux.gateway.directory import Directory
 from loramux.gateway.link import Ticket
 from loramux.gateway.metrics import Metrics, Sample
 from loramux.gateway.routing import Route, Router
-from loramux.gateway.throttle import RefusalBursts, Throttle
+from loramux.gateway.throttle import Throttle
 from loramux.gateway.types import Answer, Caller, InferenceRequest
 from loramux.jobs import Delta, Done, Job
 from loramux.logs import Repeats
@@ -43,7 +41,6 @@ class Inference:
         self.router = router
         self.metrics = metrics
         self.throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
-        self.refusal_bursts = RefusalBursts()
         self.warnings = Repeats()  # asked first, because making a log record costs as much as a refusal
         self.admitted: Counter[int] = (
             Counter()
@@ -103,14 +100,13 @@ class Call:
         self._finish(None)
         return self.answer
 
-    def refuse(self, error: BaseException, request_ids: Sequence[str]) -> None:
-        """Stands for one request for each of `request_ids`."""
+    def refuse(self, error: BaseException) -> None:
         if self._caller is not None and self._caller.tenant is not None:
             try:
                 self._route = self._shared.router.resolve(self._caller.tenant, self._request.model)
             except LoramuxError:
                 self._route = None
-        self._record(error, request_ids)
+        self._record(error)
 
     async def _begin(self, stream: bool) -> None:
         """Admit the request and wait for its first news. If that is bad, finish it and raise."""
@@ -121,8 +117,6 @@ class Call:
                 raise ticket.outcome
         except BaseException as error:
             self._finish(error)
-            if isinstance(error, RateLimited):
-                await self._shared.refusal_bursts.wait()
             raise
 
     def _admit(self, stream: bool) -> Ticket:
@@ -188,9 +182,9 @@ class Call:
             shared.admitted[revision] -= 1
             if not shared.admitted[revision]:
                 del shared.admitted[revision]
-        self._record(error, [self._request.request_id])
+        self._record(error)
 
-    def _record(self, error: BaseException | None, request_ids: Sequence[str]) -> None:
+    def _record(self, error: BaseException | None) -> None:
         request, route, ticket = self._request, self._route, self._ticket
         status = _status(error)
         sample = Sample(
@@ -205,10 +199,9 @@ class Call:
             done=ticket.outcome if ticket and isinstance(ticket.outcome, Done) else None,
             streamed=ticket.streamed if ticket else 0,
         )
-        self._shared.metrics.record(sample, len(request_ids))
+        self._shared.metrics.record(sample)
         if error is not None or self._shared.config.access_log:
-            for request_id in request_ids:
-                self._log(sample, error, request_id)
+            self._log(sample, error, request.request_id)
 
     def _log(self, sample: Sample, error: BaseException | None, request_id: str) -> None:
         unexpected = sample.status == LoramuxError.code

@@ -4,19 +4,16 @@ import asyncio
 import dataclasses
 import pickle
 import time
-from collections import Counter
 from collections.abc import Callable
 
 from loramux.errors import InvalidInput, LoramuxError
-from loramux.gateway.throttle import BACKLOG_REQUESTS
 from loramux.gateway.wire import SILENCE_SECONDS, Envelope, Greeting, PeerLost, Status
 from loramux.jobs import Delta, Done, Job
 
 _ENVELOPE_BYTES = 16 << 20
-# A call interrupts the engine, and takes its time from the engine's cores. So under load, jobs wait briefly for
-# company. A lone caller's never do.
-_BUSY_SECONDS = 0.005  # after an envelope, while several jobs are out
-_BACKLOG_SECONDS = 0.1  # for a job whose tenant has a backlog on the replica
+# Each call to a replica takes CPU time from its engine. So while several jobs are running, the next envelope is
+# sent no sooner than this after the last. A lone caller's jobs are never delayed.
+_BUSY_SECONDS = 0.005
 
 
 class Ticket:
@@ -89,10 +86,8 @@ class Link:
         self.draining = False
         self.tickets: dict[str, Ticket] = {}
         self._unsent: dict[str, Ticket] = {}
-        self._jobs_by_tenant: Counter[str] = Counter()
         self._next = Envelope()
         self._due = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
         self._on_status = on_status
         self._sender = asyncio.create_task(self._send())
 
@@ -100,25 +95,13 @@ class Link:
         ticket.link = self
         ticket.tried += (self.replica,)
         self.tickets[ticket.job.id] = self._unsent[ticket.job.id] = ticket
-        self._jobs_by_tenant[ticket.job.tenant] += 1
-        backlog = self._jobs_by_tenant[ticket.job.tenant]
-        # Only a small part is kept back, so that a fast replica never runs dry.
-        if backlog <= BACKLOG_REQUESTS or 8 * len(self._unsent) > backlog:
-            self._due.set()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_BACKLOG_SECONDS, self._due.set)
+        self._due.set()
 
     def take(self, job_id: str) -> Ticket | None:
         """Remove a job that the replica has finished with."""
         ticket = self.tickets.pop(job_id, None)
         if ticket is not None:
             ticket.link = None
-            tenant = ticket.job.tenant
-            self._jobs_by_tenant[tenant] -= 1
-            if self._unsent and self._jobs_by_tenant[tenant] <= BACKLOG_REQUESTS:
-                self._due.set()
-            if not self._jobs_by_tenant[tenant]:
-                del self._jobs_by_tenant[tenant]
         return ticket
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -157,9 +140,7 @@ class Link:
                 await asyncio.sleep(_BUSY_SECONDS)
 
     def _seal(self) -> Envelope:
-        if self._timer is not None:
-            self._timer.cancel()
-        envelope, self._next, self._timer = self._next, Envelope(), None
+        envelope, self._next = self._next, Envelope()
         size = 0
         for job_id in list(self._unsent):
             if size > _ENVELOPE_BYTES:

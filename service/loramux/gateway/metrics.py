@@ -100,12 +100,11 @@ class Metrics:
             prometheus.ProcessCollector(registry=registry)
         directory.removal_listeners.append(self._drop)
 
-    def record(self, sample: Sample, requests: int = 1) -> None:
-        """Only a sample that was not admitted may stand for several `requests`."""
+    def record(self, sample: Sample) -> None:
         # A request that outlived its tenant or its version must not bring their series back.
         tenant = sample.tenant if sample.tenant and sample.tenant.id in self._directory.tenants else None
         name, base, done = tenant.name if tenant else "", sample.base, sample.done
-        self._count(self._requests, requests, name, base, sample.task, sample.protocol, sample.status)
+        self._count(self._requests, 1, name, base, sample.task, sample.protocol, sample.status)
         if sample.admitted and sample.status != "overloaded":
             self._series(self._duration, base).observe(sample.seconds)
         if done is not None:
@@ -119,7 +118,7 @@ class Metrics:
         adapter = self._directory.adapter(tenant.id, sample.version.name)
         if adapter is not None and sample.version.version in adapter.versions:
             labels = (name, adapter.name, sample.version.version)
-            self._series(self._version_requests, *labels, sample.status).inc(requests)
+            self._series(self._version_requests, *labels, sample.status).inc()
             if done is not None:
                 self._series(self._version_duration, *labels).observe(sample.seconds)
 

@@ -12,7 +12,6 @@ import uvicorn
 from loramux.api.http import GuardedProtocol
 from loramux.api.rest import create_app
 from loramux.api.rpc import create_server
-from loramux.api.shedding import Shedder, SheddingProtocol
 from loramux.errors import StartupError
 from loramux.gateway.core import Gateway
 from loramux.serving import sockets
@@ -46,8 +45,7 @@ class Listeners:
             sockets.tls_context(config.tls)
             tls = {"ssl_certfile": config.tls.certificate, "ssl_keyfile": config.tls.key}
         self._grpc = await self._start_grpc()
-        shedding = SheddingProtocol.with_shedder(Shedder(self._gateway))
-        self._api = self._start_http(create_app(self._gateway), api, shedding, **tls)
+        self._api = self._start_http(create_app(self._gateway), api, GuardedProtocol, **tls)
         self._metrics = self._start_http(metrics_app, metrics, GuardedProtocol)
         while not (self._api.started and self._metrics.started):
             self.check_health()

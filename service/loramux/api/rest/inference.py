@@ -43,8 +43,6 @@ def job_endpoint(
     async def handle(exchange: Exchange) -> None:
         model = exchange.path.get("model", "")
         try:
-            if model:  # Otherwise the refusal could not be counted under its model.
-                await exchange.gateway.check_room(exchange.caller)
             body = await exchange.json(kind)
             model = getattr(body, "model", model)
             inputs, parameters = body.work()
