@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import uvicorn
 
-from loramux.api.http import GuardedProtocol
+from loramux.api.connections import server_config
 from loramux.api.rest import create_app
 from loramux.api.rpc import create_server
 from loramux.config import RequestLimits
@@ -100,8 +100,8 @@ class ScriptedGateway:
 @contextlib.contextmanager
 def serve_scripted(folder: Path) -> Iterator[ScriptedGateway]:
     gateway = ScriptedGateway(folder)
-    protocol = GuardedProtocol.with_stall_seconds(STALL_SECONDS)
-    config = uvicorn.Config(create_app(gateway), http=protocol, ws="none", lifespan="off", log_config=None)
+    config = server_config(create_app(gateway), STALL_SECONDS)
+    config.timeout_keep_alive = 2 * STALL_SECONDS
     http_server = uvicorn.Server(config)
     listener = socket.create_server(("127.0.0.1", 0))
     gateway.http_port = listener.getsockname()[1]

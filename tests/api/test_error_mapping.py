@@ -16,6 +16,7 @@ from loramux.v1.inference_pb2_grpc import InferenceServiceStub
 MAPPING = {
     errors.InvalidInput: (400, StatusCode.INVALID_ARGUMENT),
     errors.InvalidAdapter: (400, StatusCode.INVALID_ARGUMENT),
+    errors.InvalidModelFile: (400, StatusCode.INVALID_ARGUMENT),
     errors.UnsupportedTask: (400, StatusCode.INVALID_ARGUMENT),
     errors.Unauthenticated: (401, StatusCode.UNAUTHENTICATED),
     errors.PermissionDenied: (403, StatusCode.PERMISSION_DENIED),

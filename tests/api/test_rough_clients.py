@@ -11,6 +11,7 @@ import grpc
 import httpx
 import pytest
 
+from loramux.api.connections import MAX_BUFFERED_BYTES
 from loramux.errors import NotFound
 from loramux.v1 import adapters_pb2, inference_pb2
 from loramux.v1.adapters_pb2_grpc import AdapterServiceStub
@@ -19,6 +20,7 @@ from tests.api.scripted import MAX_ADAPTER_BYTES, STALL_SECONDS
 from tests.support.server import wait_for
 
 PROBE = b"GET /healthz HTTP/1.1\r\nhost: h\r\n\r\n"
+LAST_PROBE = PROBE.replace(b"host: h", b"host: h\r\nconnection: close")
 UPLOAD_HEADER = adapters_pb2.UploadVersionRequest(header={"name": "a", "base": "b"})
 
 
@@ -90,24 +92,21 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_stopped(scripted, s
     assert rpc.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
-@pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"], ids=["unfinished", "finished"])
-def test_huge_headers_are_refused(scripted, ending):
+@pytest.mark.parametrize(
+    ("value", "status"),
+    [(b"a" * 70_000 + b"\r\n\r\n", b"431"), (b"a" * MAX_BUFFERED_BYTES, b"400")],
+    ids=["finished", "unfinished"],
+)
+def test_huge_headers_are_refused(scripted, value, status):
     connection = connect(scripted)
-    connection.sendall(b"GET / HTTP/1.1\r\nx: " + b"a" * 70_000 + ending)
-    assert read_until_dropped(connection).startswith(b"HTTP/1.1 431")
+    connection.sendall(b"GET / HTTP/1.1\r\nhost: h\r\nx: " + value)
+    assert read_until_dropped(connection).startswith(b"HTTP/1.1 " + status)
 
 
-def test_pipelining_works_within_bounds(scripted):
+def test_pipelined_requests_are_answered(scripted):
     connection = connect(scripted)
-    connection.sendall(PROBE * 7 + PROBE.replace(b"host: h", b"connection: close"))
+    connection.sendall(PROBE * 7 + LAST_PROBE)
     assert read_until_dropped(connection).count(b"200 OK") == 8
-
-    connection = connect(scripted)
-    connection.sendall(post(b'{"inputs": "a"}'))
-    wait_for(lambda: scripted.running)
-    connection.sendall(PROBE * 500)
-    assert read_until_dropped(connection) == b""
-    wait_for(lambda: not scripted.running)
 
 
 def test_a_refusal_does_not_wait_for_a_body_that_awaits_permission(scripted):
@@ -121,9 +120,7 @@ def test_an_offer_to_upgrade_does_not_lose_the_body(scripted):
     scripted.error = NotFound("Reached the gateway.")
     connection = connect(scripted)
     offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"
-    connection.sendall(
-        post(b'{"inputs": "a"}', headers=offer) + PROBE.replace(b"host: h", b"connection: close")
-    )
+    connection.sendall(post(b'{"inputs": "a"}', headers=offer) + LAST_PROBE)
     received = read_until_dropped(connection)
     assert b"Reached the gateway." in received
     assert b"200 OK" in received

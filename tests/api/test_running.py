@@ -114,7 +114,7 @@ def test_leaving_stops_the_work_and_frees_the_slot(server, channel, protocol, st
     wait_for(lambda: server.metric("kv_cache_usage_ratio", base="llama") == 0)
     if protocol == "rest":
         body = json.dumps({"inputs": [PROMPT] * 4, "parameters": parameters, "stream": stream})
-        head = f"POST /v1/models/llama/text-generation HTTP/1.1\r\nauthorization: Bearer {tenant.key}\r\n"
+        head = f"POST /v1/models/llama/text-generation HTTP/1.1\r\nhost: h\r\nauthorization: Bearer {tenant.key}\r\n"
         connection = socket.create_connection(("127.0.0.1", server.http_port))
         connection.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
         leave = connection.close
@@ -142,7 +142,7 @@ def test_one_request_too_many_is_refused_before_its_body_is_read(server, channel
     wait_for(lambda: server.metric("kv_cache_usage_ratio", base="llama") > 0)
 
     with socket.create_connection(("127.0.0.1", server.http_port), timeout=10) as connection:
-        head = f"POST {url} HTTP/1.1\r\nauthorization: Bearer {tenant.key}\r\ncontent-length: 100\r\n\r\n"
+        head = f"POST {url} HTTP/1.1\r\nhost: h\r\nauthorization: Bearer {tenant.key}\r\ncontent-length: 100\r\n\r\n"
         connection.sendall(head.encode())
         assert connection.recv(12) == b"HTTP/1.1 429"
     # A client that sends all of its body before it reads hears the reason too.

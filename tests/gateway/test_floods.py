@@ -128,6 +128,7 @@ async def test_a_flood_leaves_nothing_in_memory_and_another_tenant_is_served(flo
         *codes, calm_code = await asyncio.gather(*map(flood.classify_rpc, [*[flood.loud] * 49, flood.quiet]))
         assert ({reply.status for reply in replies}, calm.body[0][0]["label"]) == ({429}, "calm")
         assert (set(codes), calm_code) == ({grpc.StatusCode.RESOURCE_EXHAUSTED}, grpc.StatusCode.OK)
+        flood.rig.replica.peer.calls.clear()  # The rig's own record of pings grows with time.
         gc.collect()
         return len(gc.get_objects())
 
@@ -183,10 +184,18 @@ async def test_mixed_callers_on_shared_connections_get_their_own_answers_in_orde
 
 async def test_a_refused_body_that_looks_like_a_request_stays_a_body(flood):
     lookalike, connection = post(flood.loud.secret, "inner"), await flood.connect()
-    head = f"POST /nowhere HTTP/1.1\r\ncontent-length: {len(lookalike)}\r\n\r\n"
+    head = f"POST /nowhere HTTP/1.1\r\nhost: h\r\ncontent-length: {len(lookalike)}\r\n\r\n"
     assert (await connection.ask(head.encode())).status == 404
     reply = await connection.ask(lookalike + post(flood.loud.secret, "next"))
     assert (reply.headers["x-request-id"], flood.refused()) == ("next", 1)
+
+
+async def test_a_connection_that_pipelines_without_end_is_dropped(flood):
+    connection = await flood.connect()
+    connection.writer.write(post(flood.quiet.secret) * 50_000)
+    with pytest.raises((ConnectionError, asyncio.IncompleteReadError)):
+        for _ in range(100):
+            await connection.reply()
 
 
 async def test_a_tenant_past_its_rate_is_refused(flood):

@@ -8,8 +8,9 @@ from typing import Any
 
 import grpc
 import uvicorn
+from starlette.types import ASGIApp
 
-from loramux.api.http import GuardedProtocol
+from loramux.api.connections import server_config
 from loramux.api.rest import create_app
 from loramux.api.rpc import create_server
 from loramux.errors import StartupError
@@ -17,8 +18,7 @@ from loramux.gateway.core import Gateway
 from loramux.serving import sockets
 from loramux.serving.scraping import create_metrics_app
 
-_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
-_LAST_WORDS_SECONDS = 2  # for requests failed at the end of a drain to be told so
+_GRACE_SECONDS = 2  # to send the errors of requests that the drain ends
 
 
 class _HttpServer(uvicorn.Server):
@@ -45,8 +45,8 @@ class Listeners:
             sockets.tls_context(config.tls)
             tls = {"ssl_certfile": config.tls.certificate, "ssl_keyfile": config.tls.key}
         self._grpc = await self._start_grpc()
-        self._api = self._start_http(create_app(self._gateway), api, GuardedProtocol, **tls)
-        self._metrics = self._start_http(metrics_app, metrics, GuardedProtocol)
+        self._api = self._start_http(create_app(self._gateway), api, **tls)
+        self._metrics = self._start_http(metrics_app, metrics)
         while not (self._api.started and self._metrics.started):
             self.check_health()
             await asyncio.sleep(0.01)
@@ -61,29 +61,14 @@ class Listeners:
         seconds = self._config.drain_seconds
         self._gateway.draining = self._api.should_exit = True
         api_task, metrics_task = self._tasks
-        closing = [api_task, asyncio.create_task(self._grpc.stop(seconds + _LAST_WORDS_SECONDS))]
+        closing = [api_task, asyncio.create_task(self._grpc.stop(seconds + _GRACE_SECONDS))]
         await asyncio.wait(closing, timeout=seconds)
         self._metrics.should_exit = True
         await self._gateway.close()
-        await asyncio.wait([*closing, metrics_task], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([*closing, metrics_task], timeout=_GRACE_SECONDS)
 
-    def _start_http(
-        self, app: Any, listener: socket.socket, protocol: type[GuardedProtocol], **settings: Any
-    ) -> uvicorn.Server:
-        server = _HttpServer(
-            uvicorn.Config(
-                app,
-                http=protocol.with_stall_seconds(self._config.limits.client_stall_seconds),
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                **settings,
-            )
-        )
+    def _start_http(self, app: ASGIApp, listener: socket.socket, **settings: Any) -> uvicorn.Server:
+        server = _HttpServer(server_config(app, self._config.limits.client_stall_seconds, **settings))
         self._tasks.append(asyncio.create_task(server.serve([listener])))
         return server
 
