@@ -51,7 +51,7 @@ class Wire(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise InvalidInput(_explain(error.errors(include_url=False), data)) from None
+            raise InvalidInput(explain(error.errors(include_url=False), data)) from None
 
     def joined_with(self, name: str) -> Self:
         """For options that may stand here or inside the field `name`: a copy that has them all here."""
@@ -101,7 +101,7 @@ def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _explain(faults: list[ErrorDetails], data: Any) -> str:
+def explain(faults: list[ErrorDetails], data: Any) -> str:
     """A union reports a fault for each member: the caller meant the one that got furthest."""
     located = [(_locate(fault, data), fault) for fault in faults]
     location = max((location for location, _ in located), key=_progress)
@@ -135,7 +135,7 @@ def _reason(fault: ErrorDetails) -> str:
     match fault["type"]:
         case "missing":
             return "is required"
-        case "model_type" | "dict_type":
+        case "model_type" | "model_attributes_type" | "dict_type":
             return "must be an object"
         case "value_error":
             return str(fault["ctx"]["error"])

@@ -1,26 +1,37 @@
 """/v1/adapters: uploads and releases."""
 
 import re
+from collections.abc import AsyncGenerator
 from typing import Annotated
 
+from fastapi import Depends, Header, Path, Query, Response
 from pydantic import BaseModel, Field
 
 from loramux.api import resources
 from loramux.api.json_text import parse_json
-from loramux.api.rest.endpoints import Endpoints
-from loramux.api.rest.exchange import Exchange, Query
 from loramux.api.rest.multipart import receive_form
-from loramux.api.rest.paging import PageQuery
+from loramux.api.rest.routing import ApiRequest, GeneratorResponse, PageQuery, QueryFields, create_router
 from loramux.api.wire import Int32, Items, Wire, numbered
-from loramux.errors import InvalidInput
-from loramux.gateway.names import quoted
-from loramux.store.records import Adapter
+from loramux.gateway.types import Page
+from loramux.store.records import Adapter, Change, Version
 
-ENDPOINTS = Endpoints("manage")
-_IF_MATCH = {"If-Match": "The adapter's ETag as last seen. Gives 412 if it has changed since."}
+ROUTER = create_router("manage")
+_IF_MATCH = Header(description="The adapter's ETag as last seen. Gives 412 if it has changed since.")
 
 
-class UploadQuery(Query):
+async def _expected_revision(if_match: Annotated[str, _IF_MATCH] = "*") -> int | None:
+    if if_match == "*":
+        return None
+    # A proxy that compresses responses marks their ETags as weak.
+    match = re.fullmatch(r'(?:W/)?("?)([0-9]{1,18})\1', if_match)
+    return int(match[2]) if match else -1  # No adapter has revision -1, so the precondition fails.
+
+
+IfMatch = Annotated[int | None, Depends(_expected_revision)]
+VersionNumber = Annotated[int, Path(ge=0, lt=10**9)]
+
+
+class UploadQuery(QueryFields):
     base: str
     activate: bool | None = None
     """Whether the version takes all traffic. By default it does, unless traffic is split."""
@@ -45,130 +56,105 @@ class TrafficRule(Wire):
     """Whole percentages by version, which sum to 100."""
 
 
-@ENDPOINTS.route("GET", "/v1/adapters", query=PageQuery, responses={200: resources.Page[resources.Adapter]})
-async def list_adapters(exchange: Exchange) -> None:
+class NoFields(Wire):
+    """It refuses a field such as `version`, which would otherwise be ignored."""
+
+
+@ROUTER.get("/v1/adapters", response_model=resources.Page[resources.Adapter])
+async def list_adapters(request: ApiRequest, query: PageQuery) -> Page[Adapter]:
     """List the caller's adapters."""
-    query = exchange.query(PageQuery)
-    page = await exchange.gateway.adapters.list(exchange.caller, query.page_size, query.page_token)
-    await exchange.reply(resources.Page[resources.Adapter].show(page))
+    return await request.gateway.adapters.list(request.caller, query.page_size, query.page_token)
 
 
-@ENDPOINTS.route("GET", "/v1/adapters/{name}", responses={200: resources.Adapter})
-async def get_adapter(exchange: Exchange) -> None:
+@ROUTER.get("/v1/adapters/{name}", response_model=resources.Adapter)
+async def get_adapter(request: ApiRequest, response: Response, name: str) -> Adapter:
     """Describe an adapter."""
-    await _reply_adapter(
-        exchange, await exchange.gateway.adapters.get(exchange.caller, exchange.path["name"])
-    )
+    return _with_etag(response, await request.gateway.adapters.get(request.caller, name))
 
 
-@ENDPOINTS.route(
-    "POST",
+# FastAPI is not asked to read the form, since it would keep a second copy of each file.
+_FORM = {"required": True, "content": {"multipart/form-data": {"schema": UploadForm.model_json_schema()}}}
+
+
+@ROUTER.post(
     "/v1/adapters/{name}/versions",
-    query=UploadQuery,
-    form=UploadForm,
-    responses={201: resources.Version, 200: resources.Version},
+    status_code=201,
+    response_model=resources.Version,
+    responses={200: {"model": resources.Version}},
+    openapi_extra={"requestBody": _FORM},
 )
-async def upload_version(exchange: Exchange) -> None:
+async def upload_version(
+    request: ApiRequest, response: Response, name: str, query: Annotated[UploadQuery, Query()]
+) -> Version:
     """Upload a version. The same content again gives 200 and the existing version."""
-    query = exchange.query(UploadQuery)
-    async with exchange.gateway.adapters.upload(
-        exchange.caller, exchange.path["name"], query.base, query.activate, query.allow_other_base
+    async with request.gateway.adapters.upload(
+        request.caller, name, query.base, query.activate, query.allow_other_base
     ) as upload:
-        fields = await receive_form(exchange, upload.folder)
+        fields = await receive_form(request, upload.folder)
         task = fields.get("task", b"").decode(errors="replace") or None
         labels = parse_json(fields.get("labels") or b"null", "`labels`")
         uploaded = await upload.commit(task, _Labels.parse({"labels": labels}).labels)
-    await exchange.reply(resources.Version.show(uploaded.version), 201 if uploaded.created else 200)
+    response.status_code = 201 if uploaded.created else 200
+    return uploaded.version
 
 
-@ENDPOINTS.route("GET", "/v1/adapters/{name}/versions/{version}/archive", responses={200: bytes})
-async def download_version(exchange: Exchange) -> None:
+@ROUTER.get(
+    "/v1/adapters/{name}/versions/{version}/archive",
+    response_class=Response,
+    responses={200: {"content": {"application/zip": {"schema": {"type": "string", "format": "binary"}}}}},
+)
+async def download_version(request: ApiRequest, name: str, version: VersionNumber) -> Response:
     """Download a version as a zip that PEFT loads."""
-    archive = exchange.gateway.adapters.archive(exchange.caller, exchange.path["name"], _version(exchange))
-    async with exchange.while_connected(), archive as (version, chunks):
-        headers = {
-            "content-type": "application/zip",
-            "content-length": str(version.size_bytes),
-            "content-disposition": f'attachment; filename="{version.name}-{version.version}.zip"',
-        }
-        await exchange.start(200, headers)
-        async for chunk in chunks:
-            await exchange.write(chunk)
-    await exchange.end()
+    headers = {"content-type": "application/zip"}
+
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        async with request.gateway.adapters.archive(request.caller, name, version) as (found, archive):
+            headers["content-length"] = str(found.size_bytes)
+            headers["content-disposition"] = f'attachment; filename="{found.name}-{found.version}.zip"'
+            yield b""
+            async for chunk in archive:
+                yield chunk
+
+    await anext(generator := chunks())  # raises while an error can still have its HTTP status
+    return GeneratorResponse(generator, headers)
 
 
-@ENDPOINTS.route(
-    "PUT",
-    "/v1/adapters/{name}/traffic",
-    body=TrafficRule,
-    headers=_IF_MATCH,
-    responses={200: resources.Adapter},
-)
-async def set_traffic(exchange: Exchange) -> None:
+@ROUTER.put("/v1/adapters/{name}/traffic", response_model=resources.Adapter)
+async def set_traffic(
+    request: ApiRequest, response: Response, name: str, body: TrafficRule, if_match: IfMatch
+) -> Adapter:
     """Share an adapter's requests among its versions."""
-    weights = numbered("weights", (await exchange.json(TrafficRule)).weights)
-    adapter = await exchange.gateway.adapters.set_traffic(
-        exchange.caller, exchange.path["name"], weights, _if_match(exchange)
-    )
-    await _reply_adapter(exchange, adapter)
+    weights = numbered("weights", body.weights)
+    adapter = await request.gateway.adapters.set_traffic(request.caller, name, weights, if_match)
+    return _with_etag(response, adapter)
 
 
-@ENDPOINTS.route(
-    "POST", "/v1/adapters/{name}/rollback", headers=_IF_MATCH, responses={200: resources.Adapter}
-)
-async def rollback(exchange: Exchange) -> None:
+@ROUTER.post("/v1/adapters/{name}/rollback", response_model=resources.Adapter)
+async def rollback(
+    request: ApiRequest, response: Response, name: str, if_match: IfMatch, body: NoFields | None = None
+) -> Adapter:
     """Restore the traffic rule before the current one."""
-    await exchange.json(Wire)  # refuses a field such as `version`, which would otherwise be ignored
-    adapters = exchange.gateway.adapters
-    await _reply_adapter(
-        exchange, await adapters.rollback(exchange.caller, exchange.path["name"], _if_match(exchange))
-    )
+    return _with_etag(response, await request.gateway.adapters.rollback(request.caller, name, if_match))
 
 
-@ENDPOINTS.route("DELETE", "/v1/adapters/{name}", headers=_IF_MATCH, responses={204: None})
-async def delete_adapter(exchange: Exchange) -> None:
+@ROUTER.delete("/v1/adapters/{name}", status_code=204)
+async def delete_adapter(request: ApiRequest, name: str, if_match: IfMatch) -> None:
     """Delete an adapter with all its versions."""
-    await exchange.gateway.adapters.delete(exchange.caller, exchange.path["name"], _if_match(exchange))
-    await exchange.reply_empty()
+    await request.gateway.adapters.delete(request.caller, name, if_match)
 
 
-@ENDPOINTS.route("DELETE", "/v1/adapters/{name}/versions/{version}", headers=_IF_MATCH, responses={204: None})
-async def delete_version(exchange: Exchange) -> None:
+@ROUTER.delete("/v1/adapters/{name}/versions/{version}", status_code=204)
+async def delete_version(request: ApiRequest, name: str, version: VersionNumber, if_match: IfMatch) -> None:
     """Delete a version that has no traffic."""
-    await exchange.gateway.adapters.delete_version(
-        exchange.caller, exchange.path["name"], _version(exchange), _if_match(exchange)
-    )
-    await exchange.reply_empty()
+    await request.gateway.adapters.delete_version(request.caller, name, version, if_match)
 
 
-@ENDPOINTS.route(
-    "GET", "/v1/adapters/{name}/history", query=PageQuery, responses={200: resources.Page[resources.Change]}
-)
-async def list_adapter_history(exchange: Exchange) -> None:
+@ROUTER.get("/v1/adapters/{name}/history", response_model=resources.Page[resources.Change])
+async def list_adapter_history(request: ApiRequest, name: str, query: PageQuery) -> Page[Change]:
     """List who changed an adapter, newest first."""
-    query = exchange.query(PageQuery)
-    page = await exchange.gateway.adapters.history(
-        exchange.caller, exchange.path["name"], query.page_size, query.page_token
-    )
-    await exchange.reply(resources.Page[resources.Change].show(page))
+    return await request.gateway.adapters.history(request.caller, name, query.page_size, query.page_token)
 
 
-async def _reply_adapter(exchange: Exchange, adapter: Adapter) -> None:
-    await exchange.reply(resources.Adapter.show(adapter), headers={"etag": f'"{adapter.revision}"'})
-
-
-def _version(exchange: Exchange) -> int:
-    text = exchange.path["version"]
-    if not re.fullmatch("[0-9]{1,9}", text):
-        raise InvalidInput(f"A version is a number, and {quoted(text)} is not.")
-    return int(text)
-
-
-def _if_match(exchange: Exchange) -> int | None:
-    header = exchange.header(b"if-match")
-    if header is None or header == "*":
-        return None
-    # A proxy that compresses responses marks their ETags as weak.
-    if match := re.fullmatch(r'(?:W/)?("?)([0-9]{1,18})\1', header):
-        return int(match[2])
-    return -1  # no adapter's revision, so the precondition fails
+def _with_etag(response: Response, adapter: Adapter) -> Adapter:
+    response.headers["etag"] = f'"{adapter.revision}"'
+    return adapter

@@ -2,11 +2,14 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
-from loramux.api.rest.endpoints import Endpoint, Handler
-from loramux.api.rest.exchange import Exchange
+from fastapi import Response
+
+from loramux.api.rest.routing import ApiRequest, create_router
 from loramux.uploads import ADAPTER_FILE_NAMES
 
+ROUTER = create_router(scope=None)
 FOLDER = Path(__file__).parents[2] / "console"
 
 _MEDIA_TYPES = {
@@ -24,20 +27,20 @@ _POLICY = (
 )
 
 
-def console_endpoints() -> list[Endpoint]:
+@ROUTER.get("/console/server.json", include_in_schema=False)
+async def describe_server(request: ApiRequest) -> dict[str, Any]:
+    """What the page cannot learn from its own address: where gRPC is, and which files an upload needs."""
+    config = request.gateway.config
+    return {
+        "grpc_port": config.grpc_port,
+        "grpc_tls": config.tls is not None,
+        "adapter_file_names": ADAPTER_FILE_NAMES,
+    }
+
+
+def _add_file(path: Path) -> None:
     """One route for each file, so that a caller's path never reaches the file system."""
-    handlers: dict[str, Handler] = {"/console/server.json": _describe_server}
-    for path in sorted(FOLDER.rglob("*")):
-        if path.suffix in _MEDIA_TYPES:
-            name = path.relative_to(FOLDER).as_posix()
-            handlers["/" if name == "index.html" else f"/console/{name}"] = _file_handler(path)
-    return [
-        Endpoint("GET", route, handler, name="console", summary="The console", scope=None)
-        for route, handler in handlers.items()
-    ]
-
-
-def _file_handler(path: Path) -> Handler:
+    name = path.relative_to(FOLDER).as_posix()
     content = path.read_bytes()
     etag = f'"{hashlib.sha256(content).hexdigest()[:32]}"'
     # `no-cache` has the browser ask each time, so that an upgrade never mixes old and new modules.
@@ -47,26 +50,14 @@ def _file_handler(path: Path) -> Handler:
         "content-security-policy": _POLICY,
         "referrer-policy": "no-referrer",
     }
-    about_content = {"content-type": _MEDIA_TYPES[path.suffix], "content-length": str(len(content))}
 
-    async def send_file(exchange: Exchange) -> None:
-        if etag in (exchange.header(b"if-none-match") or ""):
-            await exchange.start(304, headers)
-            await exchange.end()
-        else:
-            await exchange.start(200, headers | about_content)
-            await exchange.end(content)
-
-    return send_file
+    @ROUTER.get("/" if name == "index.html" else f"/console/{name}", include_in_schema=False)
+    async def send_file(request: ApiRequest) -> Response:
+        if etag in request.headers.get("if-none-match", ""):
+            return Response(None, 304, headers)
+        return Response(content, 200, headers, _MEDIA_TYPES[path.suffix])
 
 
-async def _describe_server(exchange: Exchange) -> None:
-    """What the page cannot learn from its own address: where gRPC is, and which files an upload needs."""
-    config = exchange.gateway.config
-    await exchange.reply(
-        {
-            "grpc_port": config.grpc_port,
-            "grpc_tls": config.tls is not None,
-            "adapter_file_names": ADAPTER_FILE_NAMES,
-        }
-    )
+for _path in sorted(FOLDER.rglob("*")):
+    if _path.suffix in _MEDIA_TYPES:
+        _add_file(_path)

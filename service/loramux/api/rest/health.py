@@ -2,13 +2,14 @@
 
 from typing import Literal
 
+from fastapi import Response
+
 from loramux.api.resources import Resource
-from loramux.api.rest.endpoints import Endpoints
-from loramux.api.rest.exchange import Exchange
+from loramux.api.rest.routing import ApiRequest, create_router
 from loramux.api.statuses import RETRY_AFTER_SECONDS
 from loramux.gateway.types import BaseState
 
-ENDPOINTS = Endpoints(scope=None)
+ROUTER = create_router(scope=None)
 
 
 class Liveness(Resource):
@@ -23,23 +24,19 @@ class Readiness(Resource):
     draining: bool
 
 
-@ENDPOINTS.route("GET", "/healthz", responses={200: Liveness})
-async def check_alive(exchange: Exchange) -> None:
+@ROUTER.get("/healthz")
+async def check_alive() -> Liveness:
     """Answer as long as the gateway runs."""
-    await exchange.reply({"alive": True})
+    return Liveness(alive=True)
 
 
-@ENDPOINTS.route("GET", "/readyz", responses={200: Readiness, 503: Readiness})
-async def check_ready(exchange: Exchange) -> None:
+@ROUTER.get(
+    "/health", name="check_health", responses={503: {"model": Readiness}}
+)  # which load generators probe
+@ROUTER.get("/readyz", responses={503: {"model": Readiness}})
+async def check_ready(request: ApiRequest, response: Response) -> Readiness:
     """Give 200 once every base has loaded, and from then on while any base can answer."""
-    readiness = await exchange.gateway.readiness()
-    if readiness.ready:
-        await exchange.reply(Readiness.show(readiness))
-    else:
-        await exchange.reply(Readiness.show(readiness), 503, {"retry-after": str(RETRY_AFTER_SECONDS)})
-
-
-@ENDPOINTS.route("GET", "/health", responses={200: Readiness, 503: Readiness})
-async def check_health(exchange: Exchange) -> None:
-    """The same as /readyz, under the name that load generators probe."""
-    await check_ready(exchange)
+    readiness = await request.gateway.readiness()
+    if not readiness.ready:
+        response.status_code, response.headers["retry-after"] = 503, str(RETRY_AFTER_SECONDS)
+    return Readiness.model_validate(readiness)

@@ -1,101 +1,134 @@
 """Routes that an engine answers: JSON in, then JSON or server-sent events out."""
 
+import asyncio
 import contextlib
 import math
 import time
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import orjson
+from fastapi import APIRouter, Response
 
-from loramux.api.rest.endpoints import Endpoint, count_refusal
-from loramux.api.rest.exchange import Exchange
-from loramux.api.rest.failures import Protocol, error_body
+from loramux.api.rest.errors import ERROR_TYPES, Protocol, error_body
+from loramux.api.rest.routing import ApiRequest, GeneratorResponse, create_router
 from loramux.api.statuses import presentable
 from loramux.api.tasks.base import JobRequest, WireTask
-from loramux.errors import DeadlineExceeded, InvalidInput
-from loramux.gateway.types import Answer, InferenceRequest
+from loramux.errors import Cancelled, DeadlineExceeded, InvalidInput
+from loramux.gateway.types import InferenceRequest
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+# For the schema. The handler reads these two itself, which costs less than declaring them to FastAPI.
+_TEXT = {"schema": {"type": "string"}}
+_TIMEOUT = {"name": "X-Request-Timeout", "in": "header", "description": "A deadline, in seconds.", **_TEXT}
+_MODEL = {
+    "name": "model",
+    "in": "path",
+    "required": True,
+    "description": "A base (`bert`), an adapter (`intent`) or a version (`intent@3`).",
+    **_TEXT,
+}
+_ANSWER_HEADERS = {
+    "X-Loramux-Model": {"description": "What answered, such as `intent@3`.", **_TEXT},
+    "Server-Timing": {"description": "Milliseconds by stage.", **_TEXT},
+}
 
 
-def task_endpoint(task: WireTask) -> Endpoint:
-    return job_endpoint(
+def task_router(task: WireTask) -> APIRouter:
+    return job_router(
         f"/v1/models/{{model}}/{task.name}",
         task.request,
         task=task.name,
         protocol="rest",
         name=task.name.replace("-", "_"),
         summary=task.summary,
-        responses={200: task.response},
+        response=task.response,
         event=task.streaming and task.streaming.event,
     )
 
 
-def job_endpoint(
-    path: str, kind: type[JobRequest], *, task: str, protocol: Protocol, **details: Any
-) -> Endpoint:
-    """The model is the path's `{model}`, or else the body's `model`."""
+def job_router(
+    path: str,
+    kind: type[JobRequest],
+    *,
+    task: str,
+    protocol: Protocol,
+    name: str,
+    summary: str,
+    response: Any,
+    event: Any = None,
+) -> APIRouter:
+    """A POST route for bodies of type `kind`. The model is the path's `{model}`, or else the body's `model`.
 
-    async def handle(exchange: Exchange) -> None:
-        model = exchange.path.get("model", "")
-        try:
-            body = await exchange.json(kind)
-            model = getattr(body, "model", model)
-            inputs, parameters = body.work()
-            timeout = _seconds_left(exchange)
-        except Exception as error:
-            count_refusal(exchange, exchange.caller, error, protocol, task, model)
-            raise
-        request = InferenceRequest(model, task, inputs, parameters, protocol, exchange.request_id, timeout)
-        if body.stream:
-            await _stream(exchange, body, request, protocol)
-        else:
-            await _answer(exchange, body, request)
+    `name`, `summary` and the types of the `response` and of a stream's `event` are for the schema.
+    """
 
-    headers = {"X-Request-Timeout": "A deadline, in seconds."}
-    return Endpoint(
-        "POST",
+    async def run_job(request: ApiRequest, body: JobRequest) -> Response:
+        request.model = getattr(body, "model", request.model)
+        inputs, parameters = body.work()
+        timeout = _seconds_left(request)
+        work = InferenceRequest(request.model, task, inputs, parameters, protocol, request.id, timeout)
+        request.submitted = True
+        async with _while_connected(request):
+            if body.stream:
+                return await _stream(request, body, work, protocol)
+            answer = await request.gateway.infer(request.caller, work)
+        content = orjson.dumps(body.respond(answer))
+        timing = (
+            f"queue;dur={answer.queue_seconds * 1000:.1f}, compute;dur={answer.compute_seconds * 1000:.1f}, "
+            f"total;dur={_milliseconds_since(request):.1f}"
+        )
+        return Response(
+            content, 200, {"x-loramux-model": answer.model, "server-timing": timing}, "application/json"
+        )
+
+    run_job.__annotations__["body"] = kind  # the type that FastAPI validates the body as
+    responses: dict[int | str, dict[str, Any]] = {200: {"headers": _ANSWER_HEADERS}}
+    if event is not None:
+        responses["2XX"] = {"model": event | ERROR_TYPES[protocol]}
+    router = create_router("infer", protocol, task)
+    router.post(
         path,
-        handle,
-        scope="infer",
-        protocol=protocol,
-        task=task,
-        body=kind,
-        headers=headers,
-        **details,
-    )
-
-
-async def _answer(exchange: Exchange, body: JobRequest, request: InferenceRequest) -> None:
-    async with exchange.while_connected():
-        answer = await exchange.gateway.infer(exchange.caller, request)
-    headers = {"x-loramux-model": answer.model, "server-timing": _timing(exchange, answer)}
-    await exchange.reply(body.respond(answer), headers=headers)
+        name=name,
+        summary=summary,
+        response_model=response,
+        responses=responses,
+        openapi_extra={"parameters": [_MODEL, _TIMEOUT] if "{model}" in path else [_TIMEOUT]},
+    )(run_job)
+    return router
 
 
 async def _stream(
-    exchange: Exchange, body: JobRequest, request: InferenceRequest, protocol: Protocol
-) -> None:
-    ending = b"data: [DONE]\n\n" if protocol == "openai" else b""
-    try:
-        # The status goes out with the first token, so that whatever fails before it fails as HTTP does.
-        async with exchange.while_connected(), exchange.gateway.stream(exchange.caller, request) as stream:
-            timing = f"first-token;dur={_milliseconds_since(exchange):.1f}"
-            await exchange.start(
-                200, _STREAM_HEADERS | {"x-loramux-model": stream.model, "server-timing": timing}
-            )
-            async with contextlib.aclosing(body.events(stream)) as ready:
-                async for events in ready:
-                    await exchange.write(b"".join(map(_event, events)))
-    except Exception as error:
-        if not exchange.responding:
-            raise
-        ending = _event(error_body(presentable(error, exchange.request_id), protocol))
-    await exchange.end(ending)
+    request: ApiRequest, body: JobRequest, work: InferenceRequest, protocol: Protocol
+) -> Response:
+    """Returns at the first token, so that whatever fails before it has its HTTP status."""
+    headers = dict(_STREAM_HEADERS)
+
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        started = False
+        try:
+            async with request.gateway.stream(request.caller, work) as stream:
+                headers["x-loramux-model"] = stream.model
+                headers["server-timing"] = f"first-token;dur={_milliseconds_since(request):.1f}"
+                started = True
+                yield b""
+                async with contextlib.aclosing(body.events(stream)) as ready:
+                    async for events in ready:
+                        yield b"".join(map(_event, events))
+        except Exception as error:
+            if not started:
+                raise
+            yield _event(error_body(presentable(error, request.id), protocol))
+        else:
+            if protocol == "openai":
+                yield b"data: [DONE]\n\n"
+
+    await anext(generator := chunks())
+    return GeneratorResponse(generator, headers)
 
 
 def _event(content: Any) -> bytes:
@@ -107,8 +140,31 @@ def _event(content: Any) -> bytes:
     return b"data: %b\n\n" % data
 
 
-def _seconds_left(exchange: Exchange) -> float | None:
-    header = exchange.header(b"x-request-timeout")
+@contextlib.asynccontextmanager
+async def _while_connected(request: ApiRequest) -> AsyncIterator[None]:
+    """Cancels the block, and raises `Cancelled`, if the caller disconnects."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        block.reschedule(0)
+
+    block = asyncio.timeout(None)
+    try:
+        async with block:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if block.expired():
+            raise Cancelled("The caller left.") from None
+        raise
+
+
+def _seconds_left(request: ApiRequest) -> float | None:
+    header = request.headers.get("x-request-timeout")
     if header is None:
         return None
     try:
@@ -117,18 +173,11 @@ def _seconds_left(exchange: Exchange) -> float | None:
         seconds = math.nan
     if not 0 < seconds < math.inf:
         raise InvalidInput("`X-Request-Timeout` must be a positive number of seconds, such as 2.5.")
-    left = seconds - (time.perf_counter() - exchange.began_at)
+    left = seconds - (time.perf_counter() - request.began_at)
     if left <= 0:
         raise DeadlineExceeded(f"The deadline of {seconds:g} s passed while the request was being read.")
     return left
 
 
-def _timing(exchange: Exchange, answer: Answer) -> str:
-    return (
-        f"queue;dur={answer.queue_seconds * 1000:.1f}, compute;dur={answer.compute_seconds * 1000:.1f}, "
-        f"total;dur={_milliseconds_since(exchange):.1f}"
-    )
-
-
-def _milliseconds_since(exchange: Exchange) -> float:
-    return (time.perf_counter() - exchange.began_at) * 1000
+def _milliseconds_since(request: ApiRequest) -> float:
+    return (time.perf_counter() - request.began_at) * 1000

@@ -8,7 +8,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from loramux.api.receiver import FileReceiver, upload_too_large
-from loramux.api.rest.exchange import Exchange
+from loramux.api.rest.routing import ApiRequest
 from loramux.errors import InvalidInput, TooLarge
 from loramux.gateway.names import quoted
 
@@ -17,17 +17,17 @@ _FRAMING_BYTES = 1 << 20  # allowed for boundaries and part headers
 _WRITE_BYTES = 1 << 20  # gathered for each trip to the writing thread
 
 
-async def receive_form(exchange: Exchange, folder: Path) -> dict[str, bytes]:
+async def receive_form(request: ApiRequest, folder: Path) -> dict[str, bytes]:
     """Writes the parts named `files` into `folder`, and returns the other parts by name."""
-    limits = exchange.gateway.limits
-    kind, options = parse_options_header(exchange.header(b"content-type"))
+    limits = request.gateway.limits
+    kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidInput("Send the adapter as multipart/form-data, with each file in a part named `files`.")
 
     with FileReceiver(folder, limits.max_adapter_bytes) as receiver:
         form = _Form(receiver, limits.max_body_bytes)
         try:
-            await _feed(exchange, form.parser(options[b"boundary"]))
+            await _feed(request, form.parser(options[b"boundary"]))
         except FormParserError as error:
             raise InvalidInput(f"The multipart body is malformed: {error}.") from None
     if not form.complete:
@@ -35,20 +35,16 @@ async def receive_form(exchange: Exchange, folder: Path) -> dict[str, bytes]:
     return {name: bytes(value) for name, value in form.fields.items()}
 
 
-async def _feed(exchange: Exchange, parser: MultipartParser) -> None:
-    limits = exchange.gateway.limits
+async def _feed(request: ApiRequest, parser: MultipartParser) -> None:
+    limits = request.gateway.limits
     allowed = limits.max_adapter_bytes + limits.max_body_bytes + _FRAMING_BYTES
     pending = bytearray()
-    size, more = 0, True
-    while more:
-        if max(size, exchange.declared_bytes) > allowed:
-            raise upload_too_large(limits.max_adapter_bytes)
-        chunk, more = await exchange.read()
+    async for chunk in request.chunks(allowed, lambda: upload_too_large(limits.max_adapter_bytes)):
         pending += chunk
-        size += len(chunk)
-        if len(pending) >= _WRITE_BYTES or not more:
+        if len(pending) >= _WRITE_BYTES:
             await asyncio.to_thread(parser.write, bytes(pending))
             pending.clear()
+    await asyncio.to_thread(parser.write, bytes(pending))
 
 
 class _Form:

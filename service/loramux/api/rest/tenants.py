@@ -2,16 +2,16 @@
 
 from typing import Annotated, Literal
 
+from fastapi import Response
 from pydantic import Field
 
 from loramux.api import resources
-from loramux.api.rest.endpoints import Endpoints
-from loramux.api.rest.exchange import Exchange
-from loramux.api.rest.paging import PageQuery
+from loramux.api.rest.routing import ApiRequest, PageQuery, create_router
 from loramux.api.wire import Int32, Items, Wire
-from loramux.store.records import Limits
+from loramux.gateway.types import Page
+from loramux.store.records import Change, Key, Limits, Tenant
 
-ENDPOINTS = Endpoints("admin")
+ROUTER = create_router("admin")
 
 
 class LimitChanges(Wire):
@@ -54,83 +54,60 @@ class CreatedKey(resources.Key):
     """The secret, shown only here."""
 
 
-_SECRET = {"cache-control": "no-store"}
-
-
-@ENDPOINTS.route("POST", "/v1/tenants", body=NewTenant, responses={201: CreatedTenant})
-async def create_tenant(exchange: Exchange) -> None:
+@ROUTER.post("/v1/tenants", status_code=201)
+async def create_tenant(request: ApiRequest, response: Response, body: NewTenant) -> CreatedTenant:
     """Make a tenant and its first key."""
-    body = await exchange.json(NewTenant)
     limits = Limits(**body.limits.model_dump()) if body.limits else None
-    tenant, issued = await exchange.gateway.tenants.create(exchange.caller, body.name, limits)
-    created = resources.Tenant.show(tenant) | {"key_id": issued.key.id, "key": issued.secret}
-    await exchange.reply(created, 201, _SECRET)
+    tenant, issued = await request.gateway.tenants.create(request.caller, body.name, limits)
+    response.headers["cache-control"] = "no-store"
+    return CreatedTenant(**resources.Tenant.show(tenant), key_id=issued.key.id, key=issued.secret)
 
 
-@ENDPOINTS.route("GET", "/v1/tenants", query=PageQuery, responses={200: resources.Page[resources.Tenant]})
-async def list_tenants(exchange: Exchange) -> None:
+@ROUTER.get("/v1/tenants", response_model=resources.Page[resources.Tenant])
+async def list_tenants(request: ApiRequest, query: PageQuery) -> Page[Tenant]:
     """List tenants."""
-    query = exchange.query(PageQuery)
-    page = await exchange.gateway.tenants.list(exchange.caller, query.page_size, query.page_token)
-    await exchange.reply(resources.Page[resources.Tenant].show(page))
+    return await request.gateway.tenants.list(request.caller, query.page_size, query.page_token)
 
 
-@ENDPOINTS.route("GET", "/v1/tenants/{name}", responses={200: resources.Tenant})
-async def get_tenant(exchange: Exchange) -> None:
+@ROUTER.get("/v1/tenants/{name}", response_model=resources.Tenant)
+async def get_tenant(request: ApiRequest, name: str) -> Tenant:
     """Describe a tenant."""
-    tenant = await exchange.gateway.tenants.get(exchange.caller, exchange.path["name"])
-    await exchange.reply(resources.Tenant.show(tenant))
+    return await request.gateway.tenants.get(request.caller, name)
 
 
-@ENDPOINTS.route("PATCH", "/v1/tenants/{name}", body=TenantUpdate, responses={200: resources.Tenant})
-async def update_tenant(exchange: Exchange) -> None:
+@ROUTER.patch("/v1/tenants/{name}", response_model=resources.Tenant)
+async def update_tenant(request: ApiRequest, name: str, body: TenantUpdate) -> Tenant:
     """Change only the limits that the body names."""
-    limits = (await exchange.json(TenantUpdate)).named_limits()
-    tenant = await exchange.gateway.tenants.update(exchange.caller, exchange.path["name"], limits)
-    await exchange.reply(resources.Tenant.show(tenant))
+    return await request.gateway.tenants.update(request.caller, name, body.named_limits())
 
 
-@ENDPOINTS.route("DELETE", "/v1/tenants/{name}", responses={204: None})
-async def delete_tenant(exchange: Exchange) -> None:
+@ROUTER.delete("/v1/tenants/{name}", status_code=204)
+async def delete_tenant(request: ApiRequest, name: str) -> None:
     """Delete a tenant with its keys, adapters, weights and history."""
-    await exchange.gateway.tenants.delete(exchange.caller, exchange.path["name"])
-    await exchange.reply_empty()
+    await request.gateway.tenants.delete(request.caller, name)
 
 
-@ENDPOINTS.route("POST", "/v1/tenants/{name}/keys", body=NewKey, responses={201: CreatedKey})
-async def create_key(exchange: Exchange) -> None:
+@ROUTER.post("/v1/tenants/{name}/keys", status_code=201)
+async def create_key(request: ApiRequest, response: Response, name: str, body: NewKey) -> CreatedKey:
     """Make a key for a tenant."""
-    body = await exchange.json(NewKey)
-    issued = await exchange.gateway.tenants.create_key(exchange.caller, exchange.path["name"], body.scopes)
-    await exchange.reply(resources.Key.show(issued.key) | {"key": issued.secret}, 201, _SECRET)
+    issued = await request.gateway.tenants.create_key(request.caller, name, body.scopes)
+    response.headers["cache-control"] = "no-store"
+    return CreatedKey(**resources.Key.show(issued.key), key=issued.secret)
 
 
-@ENDPOINTS.route(
-    "GET", "/v1/tenants/{name}/keys", query=PageQuery, responses={200: resources.Page[resources.Key]}
-)
-async def list_keys(exchange: Exchange) -> None:
+@ROUTER.get("/v1/tenants/{name}/keys", response_model=resources.Page[resources.Key])
+async def list_keys(request: ApiRequest, name: str, query: PageQuery) -> Page[Key]:
     """List a tenant's keys, without their secrets."""
-    query = exchange.query(PageQuery)
-    page = await exchange.gateway.tenants.list_keys(
-        exchange.caller, exchange.path["name"], query.page_size, query.page_token
-    )
-    await exchange.reply(resources.Page[resources.Key].show(page))
+    return await request.gateway.tenants.list_keys(request.caller, name, query.page_size, query.page_token)
 
 
-@ENDPOINTS.route("DELETE", "/v1/tenants/{name}/keys/{key_id}", responses={204: None})
-async def delete_key(exchange: Exchange) -> None:
+@ROUTER.delete("/v1/tenants/{name}/keys/{key_id}", status_code=204)
+async def delete_key(request: ApiRequest, name: str, key_id: str) -> None:
     """Revoke a key."""
-    await exchange.gateway.tenants.delete_key(exchange.caller, exchange.path["name"], exchange.path["key_id"])
-    await exchange.reply_empty()
+    await request.gateway.tenants.delete_key(request.caller, name, key_id)
 
 
-@ENDPOINTS.route(
-    "GET", "/v1/tenants/{name}/history", query=PageQuery, responses={200: resources.Page[resources.Change]}
-)
-async def list_tenant_history(exchange: Exchange) -> None:
+@ROUTER.get("/v1/tenants/{name}/history", response_model=resources.Page[resources.Change])
+async def list_tenant_history(request: ApiRequest, name: str, query: PageQuery) -> Page[Change]:
     """List who changed a tenant's limits, keys and adapters, newest first."""
-    query = exchange.query(PageQuery)
-    page = await exchange.gateway.tenants.history(
-        exchange.caller, exchange.path["name"], query.page_size, query.page_token
-    )
-    await exchange.reply(resources.Page[resources.Change].show(page))
+    return await request.gateway.tenants.history(request.caller, name, query.page_size, query.page_token)

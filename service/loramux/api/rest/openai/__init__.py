@@ -2,4 +2,4 @@
 
 from loramux.api.rest.openai import chat, completions, embeddings, models
 
-ENDPOINTS = [chat.ENDPOINT, completions.ENDPOINT, embeddings.ENDPOINT, *models.ENDPOINTS]
+ROUTERS = [chat.ROUTER, completions.ROUTER, embeddings.ROUTER, models.ROUTER]

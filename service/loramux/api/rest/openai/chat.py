@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from loramux.api.generation import finite_logprob
-from loramux.api.rest.inference import job_endpoint
+from loramux.api.rest.inference import job_router
 from loramux.api.rest.openai import shared
 from loramux.api.tasks.base import Stream, Work
 from loramux.api.wire import Ignored, Int32, Items, Only, Wire, given
@@ -169,13 +169,13 @@ class ChatChunk(shared.Heading):
     usage: shared.Usage | None = None
 
 
-ENDPOINT = job_endpoint(
+ROUTER = job_router(
     "/v1/chat/completions",
     ChatRequest,
     task=shared.TASK,
     protocol="openai",
     name="create_chat_completion",
     summary="Answer a conversation",
-    responses={200: ChatCompletion},
+    response=ChatCompletion,
     event=ChatChunk,
 )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 
 from loramux.api.generation import finite_logprob
-from loramux.api.rest.inference import job_endpoint
+from loramux.api.rest.inference import job_router
 from loramux.api.rest.openai import shared
 from loramux.api.tasks.base import Stream, Work
 from loramux.api.wire import Int32, Only
@@ -157,13 +157,13 @@ class Completion(shared.Heading):
     usage: shared.Usage | None = None
 
 
-ENDPOINT = job_endpoint(
+ROUTER = job_router(
     "/v1/completions",
     CompletionRequest,
     task=shared.TASK,
     protocol="openai",
     name="create_completion",
     summary="Continue a prompt",
-    responses={200: Completion},
+    response=Completion,
     event=Completion,
 )

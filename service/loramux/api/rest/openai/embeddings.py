@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from loramux.api.rest.inference import job_endpoint
+from loramux.api.rest.inference import job_router
 from loramux.api.rest.openai import shared
 from loramux.api.tasks import feature_extraction
 from loramux.api.tasks.base import JobRequest, Work
@@ -59,12 +59,12 @@ class EmbeddingList(BaseModel):
     usage: EmbeddingUsage
 
 
-ENDPOINT = job_endpoint(
+ROUTER = job_router(
     "/v1/embeddings",
     EmbeddingRequest,
     task=feature_extraction.TASK.name,
     protocol="openai",
     name="create_embedding",
     summary="Give a vector for each input",
-    responses={200: EmbeddingList},
+    response=EmbeddingList,
 )

@@ -1,16 +1,15 @@
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
 from loramux.api import resources
-from loramux.api.rest.endpoints import Endpoints
-from loramux.api.rest.exchange import Exchange
+from loramux.api.rest.routing import ApiRequest, create_router
 from loramux.gateway import types
 
-ENDPOINTS = Endpoints("infer", "openai")
+ROUTER = create_router("infer", "openai")
 
 
-class Model(resources.Model):
+class OpenAIModel(resources.Model):
     object: Literal["model"]
     created: int
     owned_by: str
@@ -18,25 +17,22 @@ class Model(resources.Model):
 
 class ModelList(BaseModel):
     object: Literal["list"]
-    data: list[Model]
+    data: list[OpenAIModel]
 
 
-@ENDPOINTS.route("GET", "/v1/models", responses={200: ModelList})
-async def list_models(exchange: Exchange) -> None:
+@ROUTER.get("/v1/models")
+async def list_models(request: ApiRequest) -> ModelList:
     """List the bases and the caller's adapters."""
-    models = await exchange.gateway.list_models(exchange.caller)
-    await exchange.reply({"object": "list", "data": [_show(model, exchange.caller) for model in models]})
+    models = await request.gateway.list_models(request.caller)
+    return ModelList(object="list", data=[_show(model, request.caller) for model in models])
 
 
-@ENDPOINTS.route("GET", "/v1/models/{model}", responses={200: Model})
-async def get_model(exchange: Exchange) -> None:
+@ROUTER.get("/v1/models/{model}")
+async def get_model(request: ApiRequest, model: str) -> OpenAIModel:
     """Describe a model."""
-    model = await exchange.gateway.get_model(exchange.caller, exchange.path["model"])
-    await exchange.reply(_show(model, exchange.caller))
+    return _show(await request.gateway.get_model(request.caller, model), request.caller)
 
 
-def _show(model: types.Model, caller: types.Caller) -> dict[str, Any]:
+def _show(model: types.Model, caller: types.Caller) -> OpenAIModel:
     owner = "loramux" if model.kind == "base" else caller.tenant_for("infer").name
-    return Model.of(
-        model, object="model", created=int(model.created_at.timestamp()), owned_by=owner
-    ).model_dump()
+    return OpenAIModel.of(model, object="model", created=int(model.created_at.timestamp()), owned_by=owner)
