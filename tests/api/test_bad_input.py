@@ -45,7 +45,7 @@ REFUSED = [
     (CLASSIFY, {"inputs": None}, "`inputs` must be a string or an object or a list."),
     (CLASSIFY, {"inputs": []}, "no inputs"),
     (CLASSIFY, {"inputs": ["a", None]}, "`inputs[1]` must be a string or an object."),
-    (CLASSIFY, {"inputs": ["a", "b\ud800"]}, "`inputs[1]` has a lone surrogate at character 1"),
+    (CLASSIFY, {"inputs": ["a", "b\ud800"]}, "surrogate in string: line 1 column 27"),
     (CLASSIFY, {"inputs": ["a", "b", ""]}, "2"),
     (CLASSIFY, {"inputs": {"text_pair": "a"}}, "`inputs.text` is required."),
     (CLASSIFY, {"inputs": {"text": "a", "text_pairs": "b"}}, "`inputs.text_pairs` is not supported."),
@@ -77,7 +77,7 @@ REFUSED = [
     ("/v1/embeddings", {"model": "embedder", "input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
     (GENERATE, generating(typical_p=0.5), "`parameters.typical_p`"),
     (GENERATE, generating(truncation=True), "Use `truncate`."),
-    (GENERATE, generating(temperature=math.nan), "`parameters.temperature` must be a finite number"),
+    (GENERATE, generating(temperature=math.nan), '"temperature": NaN'),
     (GENERATE, generating(grammar={"type": "regex", "value": "a"}), "`parameters.grammar.type`"),
     (GENERATE, generating(grammar={"type": "json", "value": nested(200)}), "nested more than 64"),
     (

@@ -1,22 +1,17 @@
 """Reads JSON from callers, at a bounded cost, with errors that say where the fault is."""
 
 import codecs
-import json
-import math
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import orjson
 
 from loramux.errors import InvalidInput, TooLarge
+from loramux.gateway.names import quoted
 
 MAX_DEPTH = 64
 MAX_VALUES = 250_000  # strings, arrays and objects; parsed, an empty one takes 20 times its bytes
 _MAX_ITEMS = 1_000_000  # of any kind, so numbers too
-_MAX_DIAGNOSED_BYTES = 1 << 20
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Location = tuple[str | int, ...]
 
@@ -30,7 +25,9 @@ def parse_json(data: bytes, what: str = "The request body") -> Any:
     try:
         return orjson.loads(data.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
-        raise InvalidInput(_diagnose(data) or f"{what} is not valid JSON: {error}.") from None
+        nearby = error.doc[max(error.pos - 40, 0) : error.pos + 20]
+        where = f", near {quoted(nearby)}" if nearby else ""
+        raise InvalidInput(f"{what} is not valid JSON: {error}{where}.") from None
 
 
 def check_depth(name: str, value: Any, levels: int = MAX_DEPTH) -> None:
@@ -57,28 +54,3 @@ def _has_too_many_values(data: bytes) -> bool:
     structure = b"".join(unescaped.split(b'"')[::2])
     containers = structure.count(b"[") + structure.count(b"{")
     return strings + containers > MAX_VALUES or structure.count(b",") > _MAX_ITEMS
-
-
-def _diagnose(data: bytes) -> str | None:
-    """Python's own encoder writes lone surrogates and NaN, which JSON forbids. Finds the field with one."""
-    if len(data) > _MAX_DIAGNOSED_BYTES:
-        return None
-    try:
-        return _find_forbidden(json.loads(data), ())
-    except (ValueError, RecursionError):
-        return None
-
-
-def _find_forbidden(value: Any, location: Location) -> str | None:
-    if isinstance(value, str) and (match := _SURROGATE.search(value)):
-        return (
-            f"{describe_location(location)} has a lone surrogate at character {match.start()}. "
-            "Send valid Unicode."
-        )
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"{describe_location(location)} must be a finite number, not {value}."
-    if isinstance(value, dict | list) and len(location) < MAX_DEPTH:
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if found := _find_forbidden(child, (*location, step)):
-                return found
-    return None
