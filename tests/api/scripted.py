@@ -30,6 +30,7 @@ class ScriptedGateway:
     def __init__(self, folder: Path) -> None:
         self.limits = RequestLimits(client_stall_seconds=STALL_SECONDS, max_adapter_bytes=MAX_ADAPTER_BYTES)
         self.adapters = SimpleNamespace(upload=self._upload)
+        self.inference = self
         self.draining = False
         self.http_port = self.grpc_port = 0
         self.folder = folder
@@ -47,7 +48,7 @@ class ScriptedGateway:
     def url(self) -> str:
         return f"http://127.0.0.1:{self.http_port}"
 
-    async def authenticate(self, authorization: str | None) -> Caller:
+    def authenticate(self, authorization: str | None) -> Caller:
         return Caller(Tenant("id", "default", Limits(), datetime.now(UTC)), ("infer", "manage"), "anonymous")
 
     def count_refusal(self, *args: object, **kwargs: object) -> None:

@@ -45,7 +45,7 @@ REFUSED = [
     (CLASSIFY, {"inputs": None}, "`inputs` must be a string or an object or a list."),
     (CLASSIFY, {"inputs": []}, "no inputs"),
     (CLASSIFY, {"inputs": ["a", None]}, "`inputs[1]` must be a string or an object."),
-    (CLASSIFY, {"inputs": ["a", "b\ud800"]}, "surrogate in string: line 1 column 27"),
+    (CLASSIFY, {"inputs": ["a", "b\ud800"]}, "surrogate in string: line 1 column 20"),
     (CLASSIFY, {"inputs": ["a", "b", ""]}, "2"),
     (CLASSIFY, {"inputs": {"text_pair": "a"}}, "`inputs.text` is required."),
     (CLASSIFY, {"inputs": {"text": "a", "text_pairs": "b"}}, "`inputs.text_pairs` is not supported."),

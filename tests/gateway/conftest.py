@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from loramux import logs
-from loramux.gateway import directory, janitor, pool
+from loramux.gateway import catalog_cache, garbage_collector, pool
 from loramux.serving import host
 from tests.gateway.rig import Rig
 
@@ -18,8 +18,8 @@ def anyio_backend():
 def quick_loops(monkeypatch):
     """The background loops turn many times faster, so that tests need not wait seconds for them."""
     for module, name in [
-        (directory, "REFRESH_SECONDS"),
-        (janitor, "SWEEP_SECONDS"),
+        (catalog_cache, "REFRESH_SECONDS"),
+        (garbage_collector, "SWEEP_SECONDS"),
         (pool, "PING_SECONDS"),
         (pool, "_SEARCH_SECONDS"),
         (pool, "_RESCAN_SECONDS"),

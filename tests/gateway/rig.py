@@ -6,9 +6,9 @@ import dataclasses
 import time
 
 from loramux.config import Config
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
+from loramux.gateway.messages import PeerLost
 from loramux.gateway.types import Caller, InferenceRequest
-from loramux.gateway.wire import PeerLost
 from loramux.parameters import ClassificationParameters, GenerationParameters
 from loramux.serving.host import EngineHost
 from loramux.store.catalog import open_catalog
@@ -66,10 +66,10 @@ class LocalFleet:
             if not replica.peer.dead:
                 replica.host.connect(gateway_id, gateway, sessions)
 
-    async def admit(self, trial):
+    async def admit(self, check):
         for replica in self.replicas:
             if not replica.peer.dead:
-                return await replica.host.admit(trial)
+                return await replica.host.admit(check)
         raise PeerLost
 
 
@@ -136,7 +136,7 @@ class User:
 
     @classmethod
     async def of(cls, gateway, secret):
-        return cls(gateway, secret, await gateway.authenticate(f"Bearer {secret}"))
+        return cls(gateway, secret, gateway.inference.authenticate(f"Bearer {secret}"))
 
     async def upload(self, name, word, *, base="toy", activate=None, padding=0, trained_on=None, **options):
         async with self.gateway.adapters.upload(self.caller, name, base, activate, **options) as upload:
@@ -145,7 +145,7 @@ class User:
 
     async def infer(self, model, text="hello", **options):
         request = InferenceRequest(model, "text-classification", [text], ClassificationParameters(), "rest")
-        return await self.gateway.infer(self.caller, dataclasses.replace(request, **options))
+        return await self.gateway.inference.infer(self.caller, dataclasses.replace(request, **options))
 
     async def ask(self, model, text="hello", **options):
         """What answered, and its word."""
@@ -155,7 +155,7 @@ class User:
     def stream(self, model, tokens, **options):
         parameters = GenerationParameters(max_new_tokens=tokens)
         request = InferenceRequest(model, "text-generation", ["hello"], parameters, "rest", **options)
-        return self.gateway.stream(self.caller, request)
+        return self.gateway.inference.stream(self.caller, request)
 
     async def traffic(self, name):
         return (await self.gateway.adapters.get(self.caller, name)).traffic

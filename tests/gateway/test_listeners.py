@@ -78,7 +78,7 @@ async def test_the_metrics_key_is_made_once_opens_only_metrics_and_can_be_change
         file.write_text("another\r\n")
         assert await scrape(rig, key) == 401
         with database_down():
-            await until(lambda: rig.gateway._directory.state == "unavailable")
+            await until(lambda: rig.gateway._cache.state == "unavailable")
             assert names_in(await scrape(rig, "another")) == {"acme"}
         file.unlink()
         assert (await scrape(rig, "another"), names_in(await scrape(rig))) == (401, set())

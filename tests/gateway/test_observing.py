@@ -18,7 +18,7 @@ async def test_a_thousand_unknown_models_make_no_new_series(rig, user):
             with pytest.raises(errors.NotFound):
                 await user.ask(name)
             refusal = errors.InvalidInput("Not JSON.")
-            rig.gateway.count_refusal(
+            rig.gateway.inference.count_refusal(
                 user.caller, refusal, protocol="rest", task="", model=name, request_id=""
             )
         return {(sample.name, *sample.labels.values()) for sample in samples(rig.gateway)}

@@ -12,7 +12,7 @@ import pytest
 import sqlalchemy
 
 from loramux import errors
-from loramux.gateway import directory
+from loramux.gateway import catalog_cache
 from loramux.store import collection
 from tests.gateway.rig import ADMIN, Rig, User, metric, until
 from tests.support.server import ROOT
@@ -66,12 +66,12 @@ async def test_by_default_a_gateway_that_is_cut_off_honours_a_revoked_key_for_a_
         raise errors.Unavailable("Cut off.")
 
     def later_by(seconds):
-        monkeypatch.setattr(directory, "time", types.SimpleNamespace(monotonic=lambda: lost_at + seconds))
+        monkeypatch.setattr(catalog_cache, "time", types.SimpleNamespace(monotonic=lambda: lost_at + seconds))
 
     lost_at = time.monotonic()
     later_by(0)
     far = await rig.add_gateway()
-    monkeypatch.setattr(far._directory._catalog, "update_since", cut)
+    monkeypatch.setattr(far._cache._catalog, "update_since", cut)
     await until(lambda: not metric(far, "catalog_up"))
     await rig.gateway.tenants.delete_key(ADMIN, "acme", user.caller.actor)
     later_by(59)

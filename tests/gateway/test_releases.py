@@ -233,7 +233,7 @@ async def test_an_adapter_cannot_take_a_bases_name_but_keeps_one_that_it_had(tmp
         assert await user.ask("later") == ("later@1", "mine")
         assert await (await rig.user("other")).ask("later") == ("later", "base")
         await user.upload("later", "moved", base="later")
-        assert (await rig.gateway.get_model(user.caller, "later")).base == "later"
+        assert (await rig.gateway.models.get(user.caller, "later")).base == "later"
 
 
 async def test_an_adapter_for_another_base_is_judged_at_upload_only(tmp_path):
@@ -272,7 +272,7 @@ async def test_a_catalog_restored_without_its_blobs_says_so_and_is_mended(tmp_pa
             await User.of(each, user.secret) for each in (rig.gateway, await rig.add_gateway())
         ]
         assert await states(user) == ["missing", "missing"]
-        assert [model.state for model in await rig.gateway.list_models(user.caller)] == ["ready", "missing"]
+        assert [model.state for model in await rig.gateway.models.list(user.caller)] == ["ready", "missing"]
         with pytest.raises(errors.Unavailable, match=r"missing\. Upload the same files"):
             await user.ask("intent")
 
@@ -280,10 +280,12 @@ async def test_a_catalog_restored_without_its_blobs_says_so_and_is_mended(tmp_pa
         assert (mended.created, mended.version.state) == (False, "ready")
         assert "mended" in mended.version.notices[-1] and await user.traffic("intent") == {2: 100}
         assert await states(user) == await states(elsewhere) == ["ready", "missing"]
-        assert (await rig.gateway.get_model(user.caller, "intent@1")).state == "ready"
+        assert (await rig.gateway.models.get(user.caller, "intent@1")).state == "ready"
         split = await rig.gateway.adapters.set_traffic(user.caller, "intent", {1: 90, 2: 10})
         assert (
-            split.versions[2].state == (await rig.gateway.get_model(user.caller, "intent")).state == "missing"
+            split.versions[2].state
+            == (await rig.gateway.models.get(user.caller, "intent")).state
+            == "missing"
         )
 
         await elsewhere.upload("intent", "two")

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 )
 async def test_a_missing_or_wrong_key_is_refused(rig, header):
     with pytest.raises(errors.Unauthenticated):
-        await rig.gateway.authenticate(header)
+        rig.gateway.inference.authenticate(header)
 
 
 async def test_scopes_and_the_admin_key_each_open_only_their_own_doors(rig, user):
@@ -35,7 +35,7 @@ async def test_scopes_and_the_admin_key_each_open_only_their_own_doors(rig, user
         runner.upload("intent", "two"),
         runner.traffic("intent"),
         manager.ask("intent"),
-        rig.gateway.list_models(manager.caller),
+        rig.gateway.models.list(manager.caller),
         admin.ask("toy"),
         admin.upload("intent", "two"),
         rig.gateway.tenants.list(user.caller),
@@ -47,9 +47,9 @@ async def test_scopes_and_the_admin_key_each_open_only_their_own_doors(rig, user
 
 async def test_without_an_admin_key_everyone_is_the_default_tenant(tmp_path):
     async with Rig(tmp_path, admin_key=None) as rig:
-        caller = await rig.gateway.authenticate("Bearer anything")
+        caller = rig.gateway.inference.authenticate("Bearer anything")
         assert caller.tenant.name == "default"
-        assert await rig.gateway.authenticate(None) == caller
+        assert rig.gateway.inference.authenticate(None) == caller
         with pytest.raises(errors.PermissionDenied, match="LORAMUX_ADMIN_KEY"):
             await rig.gateway.tenants.create(caller, "acme")
 
@@ -94,7 +94,7 @@ async def test_tenants_share_nothing_even_with_the_same_name_and_bytes(rig, user
 
     uploaded = await other.upload("intent", "same")
     assert (uploaded.created, uploaded.version.version) == (True, 1)
-    assert [model.id for model in await rig.gateway.list_models(other.caller)] == ["toy", "intent"]
+    assert [model.id for model in await rig.gateway.models.list(other.caller)] == ["toy", "intent"]
     # Not even counters hint at how busy a neighbour is.
     mine, theirs = [await rig.gateway.adapters.get(each.caller, "intent") for each in (user, other)]
     assert mine.revision == theirs.revision

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from loramux import errors
-from loramux.gateway import link
+from loramux.gateway import engine_client
 from loramux.serving import host
 from tests.gateway.rig import Rig, User, metric, until
 
@@ -119,7 +119,7 @@ async def test_a_request_that_stalls_engines_is_tried_on_two_at_most(rig, user):
 
 @pytest.mark.parametrize("fault", ["killed", "stalled", "frozen"])
 async def test_with_no_replica_callers_are_told_and_service_returns(rig, user, fault, monkeypatch):
-    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(engine_client, "SILENCE_SECONDS", 0.3)
     waiting = asyncio.create_task(user.ask("toy", "sleep 60"))
     await until(lambda: rig.replica.engine.running)
     if fault == "killed":

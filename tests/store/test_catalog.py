@@ -14,8 +14,8 @@ from alembic.migration import MigrationContext
 
 from loramux.config import TenantDefaults
 from loramux.errors import LoramuxError, StartupError, Unavailable
-from loramux.gateway.callers import issue_key
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import Directory
+from loramux.gateway.keys import issue_key
 from loramux.jobs import AdapterReport, BaseInfo
 from loramux.store import collection, schema, tenants
 from loramux.store.catalog import Catalog

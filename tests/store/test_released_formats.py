@@ -50,5 +50,5 @@ async def test_a_released_store_opens_and_serves(store, tmp_path):
 async def test_a_version_that_recorded_no_length_has_its_bases(store, own, tmp_path):
     async with Rig(shutil.copytree(store, tmp_path / "data")) as rig:
         owner = await User.of(rig.gateway, "fixture-owner")
-        model = await rig.gateway.get_model(owner.caller, "intent@3")
+        model = await rig.gateway.models.get(owner.caller, "intent@3")
         assert model.max_model_len == (own or model.info.window)

@@ -1,1 +1,1 @@
-"""REST, OpenAI and gRPC. Translation only: what to do with a request is the gateway's to decide."""
+"""REST, OpenAI and gRPC. They parse requests and write responses, and the gateway decides what is run."""

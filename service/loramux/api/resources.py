@@ -91,7 +91,7 @@ class Key(Resource):
     created_at: datetime
 
 
-class Model(Resource):
+class ModelCard(Resource):
     """The fields after `state` describe the base, and are null until it has loaded."""
 
     id: str
@@ -112,7 +112,7 @@ class Model(Resource):
     """With `layers`, what `attention` can show. Null for a base without that task."""
 
     @classmethod
-    def of(cls, model: types.Model, **more: Any) -> Self:
+    def of(cls, model: types.ModelDescription, **more: Any) -> Self:
         info = model.info
         layers, heads = (info and info.attention_shape) or (None, None)
         return cls(

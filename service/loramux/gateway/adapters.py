@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import BinaryIO, TypeVar
 
 from loramux.errors import AlreadyExists, InvalidInput, NotFound
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.inventory import Inventory
 from loramux.gateway.names import check_name, is_name, quoted
 from loramux.gateway.paging import page_by_name, page_history
@@ -27,13 +27,13 @@ class Adapters:
 
     def __init__(
         self,
-        directory: Directory,
+        cache: CatalogCache,
         vault: Vault,
         pools: Mapping[str, EnginePool],
         uploader: Uploader,
         inventory: Inventory,
     ) -> None:
-        self._directory = directory
+        self._cache = cache
         self._vault = vault
         self._pools = pools
         self._uploader = uploader
@@ -53,10 +53,10 @@ class Adapters:
         check_name("An adapter's name", name)
         if base not in self._pools:
             raise NotFound(f"There is no base {quoted(base)}. The bases are {', '.join(self._pools)}.")
-        if name in self._pools and self._directory.adapter(tenant.id, name) is None:
+        if name in self._pools and self._cache.adapter(tenant.id, name) is None:
             raise AlreadyExists(f"`{name}` is the name of a base. Give the adapter another.")
-        if self._directory.state != "ok":
-            await self._directory.refresh()
+        if self._cache.state != "ok":
+            await self._cache.refresh()
         self._pools[base].check(None)
         with self._uploader.workspace(tenant.id) as work:
             (work / "sent").mkdir()
@@ -75,9 +75,9 @@ class Adapters:
         self, caller: Caller, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Adapter]:
         tenant = caller.tenant_for("manage")
-        await self._directory.catch_up()
+        await self._cache.catch_up()
         await self._inventory.recount(tenant.id)
-        own = self._directory.adapters.get(tenant.id, {})
+        own = self._cache.adapters.get(tenant.id, {})
         page = page_by_name(own.values(), lambda adapter: adapter.name, page_size, page_token)
         return Page(
             [self._inventory.with_states(tenant.id, each) for each in page.items], page.next_page_token
@@ -85,9 +85,9 @@ class Adapters:
 
     async def get(self, caller: Caller, name: str) -> Adapter:
         tenant = caller.tenant_for("manage")
-        await self._directory.catch_up()
+        await self._cache.catch_up()
         await self._inventory.recount(tenant.id)
-        adapter = self._directory.adapter(tenant.id, name)
+        adapter = self._cache.adapter(tenant.id, name)
         if adapter is None:
             raise _no_adapter(name)
         return self._inventory.with_states(tenant.id, adapter)
@@ -138,7 +138,7 @@ class Adapters:
         tenant = caller.tenant_for("manage")
         if not is_name(name):
             raise _no_adapter(name)
-        page = await page_history(self._directory, tenant.id, name, page_size, page_token)
+        page = await page_history(self._cache, tenant.id, name, page_size, page_token)
         if not page.items and not page_token:
             raise _no_adapter(name)
         return page
@@ -149,7 +149,7 @@ class Adapters:
         tenant = caller.tenant_for("manage")
         if not is_name(name):
             raise _no_adapter(name)
-        return await self._directory.write(
+        return await self._cache.write(
             caller.actor, lambda edit: change(Release(edit, tenant.id, name, if_match))
         )
 

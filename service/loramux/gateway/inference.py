@@ -1,91 +1,58 @@
-"""A request's life on the gateway: admitted once, ended once, counted once."""
+"""What the gateway decides about a request, in order: whose it is, what answers it, and whether there is room.
+
+Every protocol comes through here. A request is admitted once, ended once and counted once.
+"""
 
 import asyncio
+import contextlib
+import hmac
 import itertools
 import logging
+import random
 import secrets
 import time
 from collections import Counter
-from types import TracebackType
-from typing import Self
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
 
+from loramux import errors
 from loramux.config import Config
-from loramux.errors import (
-    Cancelled,
-    DeadlineExceeded,
-    InvalidInput,
-    LoramuxError,
-    TooLarge,
-    Unauthenticated,
-    Unavailable,
-)
-from loramux.gateway.directory import Directory
-from loramux.gateway.link import Ticket
+from loramux.errors import LoramuxError
+from loramux.gateway.catalog_cache import CatalogCache
+from loramux.gateway.engine_client import PendingJob
+from loramux.gateway.keys import bearer_secret, hash_secret
 from loramux.gateway.metrics import Metrics, Sample
-from loramux.gateway.routing import Route, Router
+from loramux.gateway.names import quoted
+from loramux.gateway.pool import EnginePool
 from loramux.gateway.throttle import Throttle
-from loramux.gateway.types import Answer, Caller, InferenceRequest
+from loramux.gateway.types import TENANT_SCOPES, Answer, Caller, InferenceRequest
 from loramux.jobs import Delta, Done, Job
 from loramux.logs import Repeats
-from loramux.store.records import Tenant, Version
+from loramux.store.records import DEFAULT_TENANT, Adapter, Tenant, Version
 
 log = logging.getLogger(__name__)
 
 
-class Inference:
-    """What all requests share."""
+@dataclass(slots=True)
+class RequestState:
+    """A request, and what has been decided about it so far. Iterating gives a stream's tokens."""
 
-    def __init__(self, config: Config, directory: Directory, router: Router, metrics: Metrics) -> None:
-        self.config = config
-        self.directory = directory
-        self.router = router
-        self.metrics = metrics
-        self.throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
-        self.warnings = Repeats()  # asked first, because making a log record costs as much as a refusal
-        self.admitted: Counter[int] = (
-            Counter()
-        )  # requests under way, by the revision that they were routed on
-        self.job_ids = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
-        directory.removal_listeners.append(self._forget)
-
-    @property
-    def oldest_revision(self) -> int:
-        """No request here needs anything that the catalog had dropped by this revision."""
-        return min(self.admitted, default=self.directory.revision)
-
-    def _forget(self, tenant: Tenant, version: Version | None) -> None:
-        if version is None:
-            self.throttle.forget(tenant.id)
-
-
-class Call:
-    """One request."""
-
-    __slots__ = ("_caller", "_held", "_request", "_route", "_shared", "_started", "_ticket", "_timer")
-
-    def __init__(self, shared: Inference, caller: Caller | None, request: InferenceRequest) -> None:
-        self._shared = shared
-        self._caller = caller
-        self._request = request
-        self._started = time.monotonic()
-        self._route: Route | None = None
-        self._ticket: Ticket | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._held = (0, 0)  # the catalog's revision at admission, and bytes of input
-
-    @property
-    def model(self) -> str:
-        """What is answering: "bert" or "intent@3"."""
-        assert self._route is not None
-        return self._route.model
+    caller: Caller | None
+    request: InferenceRequest
+    started: float = field(default_factory=time.monotonic)
+    # Set when the model's name is resolved.
+    model: str = ""  # what answers: "bert" or "intent@3"
+    base: str = ""
+    version: Version | None = None
+    pending: PendingJob | None = None  # set when it is admitted
 
     @property
     def answer(self) -> Answer:
-        """The whole result, once the request has ended."""
-        done = self._ticket and self._ticket.outcome
+        """The whole result, once the job has ended."""
+        done = self.pending and self.pending.outcome
         if isinstance(done, LoramuxError):
             raise done
-        assert isinstance(done, Done), "the request has not ended"
+        assert isinstance(done, Done), "the job has not ended"
         return Answer(
             self.model,
             done.results,
@@ -95,172 +62,257 @@ class Call:
             done.compute_seconds,
         )
 
-    async def run(self) -> Answer:
-        await self._begin(stream=False)
-        self._finish(None)
-        return self.answer
+    def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        assert self.pending is not None
+        return self.pending
 
-    def refuse(self, error: BaseException) -> None:
-        if self._caller is not None and self._caller.tenant is not None:
-            try:
-                self._route = self._shared.router.resolve(self._caller.tenant, self._request.model)
-            except LoramuxError:
-                self._route = None
-        self._record(error)
 
-    async def _begin(self, stream: bool) -> None:
-        """Admit the request and wait for its first news. If that is bad, finish it and raise."""
+class Inference:
+    def __init__(
+        self, config: Config, cache: CatalogCache, pools: Mapping[str, EnginePool], metrics: Metrics
+    ) -> None:
+        self._config = config
+        self._cache = cache
+        self._pools = pools
+        self._metrics = metrics
+        self._admin_hash = hash_secret(config.admin_key.get_secret_value()) if config.admin_key else None
+        self._throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
+        self._running: Counter[int] = Counter()  # requests, by the catalog's revision at their admission
+        self._job_ids = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
+        self._warnings = Repeats()  # asked before logging, because a log record costs as much as a refusal
+        cache.removal_listeners.append(self._forget)
+
+    def authenticate(self, authorization: str | None) -> Caller:
+        """Say who sent this `Authorization` value ("Bearer KEY"). Asks no database."""
+        self._cache.check_fresh()
+        if self._admin_hash is None:
+            tenant = self._cache.tenants_by_name.get(DEFAULT_TENANT)
+            if tenant is None:
+                raise errors.Unavailable(
+                    f"Tenant `{DEFAULT_TENANT}` was deleted. Restart the server to make it again."
+                )
+            return Caller(tenant, TENANT_SCOPES, "anonymous")
+
+        secret = bearer_secret(authorization)
+        if not secret:
+            raise errors.Unauthenticated("A key is needed. Send it as `Authorization: Bearer KEY`.")
+        digest = hash_secret(secret)
+        if key := self._cache.keys.get(digest):
+            return Caller(self._cache.tenants[key.tenant_id], key.scopes, key.id)
+        if hmac.compare_digest(digest, self._admin_hash):
+            return Caller(None, ("admin",), "admin")
+        raise errors.Unauthenticated("The key is not known. It may have been deleted.")
+
+    async def infer(self, caller: Caller, request: InferenceRequest) -> Answer:
+        """Run a request to its end."""
+        async with self._run(caller, request, stream=False) as state:
+            return state.answer
+
+    def stream(
+        self, caller: Caller, request: InferenceRequest
+    ) -> contextlib.AbstractAsyncContextManager[RequestState]:
+        """Run a generation, giving tokens as they come. Leaving the block stops it.
+
+        async with inference.stream(caller, request) as stream:  # raises what fails before the first token
+            async for deltas in stream:  # each a non-empty list[Delta]; raises what fails later
+                ...
+            stream.answer
+        """
+        return self._run(caller, request, stream=True)
+
+    @contextlib.asynccontextmanager
+    async def _run(
+        self, caller: Caller, request: InferenceRequest, stream: bool
+    ) -> AsyncIterator[RequestState]:
+        """Enters the block at the job's first token, or at its end."""
+        state = RequestState(caller, request)
         try:
-            ticket = self._admit(stream)
-            await ticket.wait()
-            if isinstance(ticket.outcome, LoramuxError) and not ticket.deltas:
-                raise ticket.outcome
+            # Looked up again, since it may have changed or gone while the body was being read.
+            tenant = self._cache.tenants.get(caller.tenant_for("infer").id)
+            if tenant is None:
+                raise errors.Unauthenticated("The key's tenant has been deleted.")
+            self._resolve(tenant, state)
+            pending = self._make_job(tenant, state, stream)
+            with self._admitted(tenant, pending):
+                state.pending = pending
+                self._pools[state.base].submit(pending)
+                await pending.wait()
+                if isinstance(pending.outcome, LoramuxError) and not pending.deltas:
+                    raise pending.outcome
+                yield state
         except BaseException as error:
-            self._finish(error)
+            self._finish(state, error)
             raise
+        self._finish(state, None)
 
-    def _admit(self, stream: bool) -> Ticket:
-        shared, request, limits = self._shared, self._request, self._shared.config.limits
-        assert self._caller is not None
-        # Looked up again, since it may have changed or gone while the body was being read.
-        tenant = shared.directory.tenants.get(self._caller.tenant_for("infer").id)
-        if tenant is None:
-            raise Unauthenticated("The key's tenant has been deleted.")
-        route = self._route = shared.router.resolve(tenant, request.model)
+    def find_model(self, tenant: Tenant, model: str) -> Adapter | Version | None:
+        """The adapter `intent` or the version `intent@3`. None means that `model` is a base."""
+        name, pinned, number = model.partition("@")
+        adapter = self._cache.adapter(tenant.id, name)
+        if adapter is None:
+            if model in self._pools:
+                return None
+            raise errors.NotFound(
+                f"There is no model {quoted(model)}. Name one of your adapters, or a base: "
+                f"{', '.join(self._pools)}."
+            )
+        if not pinned:
+            return adapter
+        if number.isascii() and number.isdigit() and len(number) < 19 and int(number) in adapter.versions:
+            return adapter.versions[int(number)]
+        raise errors.NotFound(
+            f"`{name}` has no version {quoted(number)}. Its newest is {max(adapter.versions)}."
+        )
+
+    def _resolve(self, tenant: Tenant, state: RequestState) -> None:
+        """Choose the base and the version. Engines get only the version's digest, and never a name."""
+        found = self.find_model(tenant, state.request.model)
+        if found is None:
+            state.model = state.base = state.request.model
+            return
+        version = found if isinstance(found, Version) else _draw_by_traffic(found)
+        name = f"{version.name}@{version.version}"
+        if version.base not in self._pools:
+            raise errors.BaseChanged(
+                f"`{name}` was uploaded for base `{version.base}` ({version.base_model}), which this server "
+                f"no longer has. Its bases are {', '.join(self._pools)}."
+            )
+        state.model, state.base, state.version = name, version.base, version
+
+    def _make_job(self, tenant: Tenant, state: RequestState, stream: bool) -> PendingJob:
+        request, version, limits = state.request, state.version, self._config.limits
         if not request.inputs:
-            raise InvalidInput("There are no inputs. Send at least one.")
+            raise errors.InvalidInput("There are no inputs. Send at least one.")
         if len(request.inputs) > limits.max_inputs:
-            raise TooLarge(f"There are {len(request.inputs)} inputs, and the limit is {limits.max_inputs}.")
+            raise errors.TooLarge(
+                f"There are {len(request.inputs)} inputs, and the limit is {limits.max_inputs}."
+            )
         timeout = limits.default_timeout_seconds if request.timeout is None else request.timeout
         timeout = min(timeout, limits.max_timeout_seconds)
         if not timeout > 0:
-            raise DeadlineExceeded("The deadline had passed before the request was admitted.")
-        route.pool.check(route.version)
-
-        digest, fingerprint = (
-            (route.version.digest, route.version.base_fingerprint) if route.version else (None, None)
-        )
-        weight = tenant.limits.weight or shared.config.tenant_defaults.weight
+            raise errors.DeadlineExceeded("The deadline had passed before the request was admitted.")
+        self._pools[state.base].check(version)
         job = Job(
-            next(shared.job_ids),
+            next(self._job_ids),
             tenant.id,
             request.task,
             request.inputs,
             request.parameters,
-            digest,
-            weight,
+            version.digest if version else None,
+            tenant.limits.weight or self._config.tenant_defaults.weight,
             timeout,
             stream,
         )
-        ticket = Ticket(job, fingerprint, self._started + timeout)
-        shared.throttle.acquire(tenant, len(ticket.payload))
-        self._ticket, self._held = ticket, (shared.directory.revision, len(ticket.payload))
-        shared.admitted[shared.directory.revision] += 1
-        # The engine keeps the deadline too. This covers the times when it cannot.
-        self._timer = asyncio.get_running_loop().call_later(timeout, _expire, ticket)
-        route.pool.submit(ticket)
-        return ticket
+        return PendingJob(job, version.base_fingerprint if version else None, state.started + timeout)
 
-    def _finish(self, error: BaseException | None) -> None:
-        """Give back what admission took. `error` is what the protocol's own code raised, if anything."""
-        ticket, shared = self._ticket, self._shared
-        if ticket is not None and self._timer is not None:
-            self._timer.cancel()
-            if isinstance(ticket.outcome, LoramuxError):
-                error = ticket.outcome
-            elif ticket.outcome is None:
-                # A gRPC deadline reaches us as a cancellation, a moment before our own timer.
-                late = time.monotonic() > ticket.deadline - 0.005
-                error = (
-                    error if isinstance(error, LoramuxError) else (DeadlineExceeded if late else Cancelled)()
-                )
-                ticket.end(error)
-            elif not ticket.deltas:
-                error = None  # The caller had all of it.
-            revision, size_bytes = self._held
-            shared.throttle.release(ticket.job.tenant, size_bytes)
-            shared.admitted[revision] -= 1
-            if not shared.admitted[revision]:
-                del shared.admitted[revision]
-        self._record(error)
+    @contextlib.contextmanager
+    def _admitted(self, tenant: Tenant, pending: PendingJob) -> Iterator[None]:
+        """The admission check: raises unless the tenant's rate, concurrency and memory allow the job."""
+        size_bytes, revision = len(pending.payload), self._cache.revision
+        self._throttle.acquire(tenant, size_bytes)
+        self._running[revision] += 1
+        # The engine keeps the deadline too. This timer is for an engine that hangs.
+        timer = asyncio.get_running_loop().call_later(pending.deadline - time.monotonic(), pending.expire)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self._throttle.release(tenant.id, size_bytes)
+            self._running[revision] -= 1
+            if not self._running[revision]:
+                del self._running[revision]
 
-    def _record(self, error: BaseException | None) -> None:
-        request, route, ticket = self._request, self._route, self._ticket
-        status = _status(error)
+    def count_refusal(
+        self,
+        caller: Caller | None,
+        error: BaseException,
+        *,
+        protocol: str,
+        task: str,
+        model: str,
+        request_id: str,
+    ) -> None:
+        """Count and log a request that a protocol refused before calling `infer` or `stream`.
+
+        `model` may be anything that the caller wrote; `task` is one of the protocol's own names, or "".
+        """
+        state = RequestState(caller, InferenceRequest(model, task, [], None, protocol, request_id))
+        if caller is not None and caller.tenant is not None:
+            with contextlib.suppress(LoramuxError):
+                self._resolve(caller.tenant, state)
+        self._finish(state, error)
+
+    def _finish(self, state: RequestState, error: BaseException | None) -> None:
+        """Stop the job if it still runs, then count and log the request."""
+        request, pending = state.request, state.pending
+        if pending is not None:
+            error = _settle(pending, error)
         sample = Sample(
-            tenant=self._caller.tenant if self._caller else None,
-            base=route.pool.base if route else "",
-            version=route.version if route else None,
+            tenant=state.caller.tenant if state.caller else None,
+            base=state.base,
+            version=state.version,
             task=request.task,
             protocol=request.protocol,
-            status=status,
-            seconds=time.monotonic() - self._started,
-            admitted=ticket is not None,
-            done=ticket.outcome if ticket and isinstance(ticket.outcome, Done) else None,
-            streamed=ticket.streamed if ticket else 0,
+            status=_status(error),
+            seconds=time.monotonic() - state.started,
+            admitted=pending is not None,
+            done=pending.outcome if pending and isinstance(pending.outcome, Done) else None,
+            streamed=pending.streamed if pending else 0,
         )
-        self._shared.metrics.record(sample)
-        if error is not None or self._shared.config.access_log:
-            self._log(sample, error, request.request_id)
+        self._metrics.record(sample)
+        if error is not None or self._config.access_log:
+            self._log(state, sample, error)
 
-    def _log(self, sample: Sample, error: BaseException | None, request_id: str) -> None:
+    def _log(self, state: RequestState, sample: Sample, error: BaseException | None) -> None:
         unexpected = sample.status == LoramuxError.code
-        fault = unexpected or isinstance(error, Unavailable)
-        skipped = {} if error is None or fault else self._shared.warnings.allow()
+        fault = unexpected or isinstance(error, errors.Unavailable)
+        skipped = {} if error is None or fault else self._warnings.allow()
         if skipped is None:
             return
         # The error's message and an unknown model's name stay out: both can hold the caller's text.
         fields = {
-            "request_id": request_id[:128],
+            "request_id": state.request.request_id[:128],
             "tenant": sample.tenant.name if sample.tenant else None,
-            "actor": self._caller.actor if self._caller else None,
-            "model": self._route.model if self._route else None,
+            "actor": state.caller.actor if state.caller else None,
+            "model": state.model or None,
             "task": sample.task,
             "protocol": sample.protocol,
             "status": sample.status,
             "seconds": round(sample.seconds, 4),
         }
-        if error is None:
-            log.info("request", extra=fields)
-        elif unexpected:
-            log.error("request", extra=fields, exc_info=error)
-        elif fault:
-            log.error("request", extra=fields)
-        else:
-            log.warning("request", extra=fields | skipped)
+        level = logging.INFO if error is None else logging.ERROR if fault else logging.WARNING
+        log.log(level, "request", extra=fields | skipped, exc_info=error if unexpected else None)
+
+    @property
+    def oldest_revision(self) -> int:
+        """No running request needs anything that had been deleted by this revision of the catalog."""
+        return min(self._running, default=self._cache.revision)
+
+    def _forget(self, tenant: Tenant, version: Version | None) -> None:
+        if version is None:
+            self._throttle.forget(tenant.id)
 
 
-class Stream(Call):
-    """A request whose tokens are given as they come. `Gateway.stream` shows its use."""
-
-    __slots__ = ()
-
-    async def __aenter__(self) -> Self:
-        await self._begin(stream=True)
-        return self
-
-    async def __aexit__(
-        self, _type: object, error: BaseException | None, _trace: TracebackType | None
-    ) -> None:
-        self._finish(error)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> list[Delta]:
-        ticket = self._ticket
-        assert ticket is not None, "enter the stream first"
-        await ticket.wait()
-        if ticket.deltas:
-            deltas, ticket.deltas = ticket.deltas, []
-            return deltas
-        if isinstance(ticket.outcome, LoramuxError):
-            raise ticket.outcome
-        raise StopAsyncIteration
+def _draw_by_traffic(adapter: Adapter) -> Version:
+    if not any(adapter.traffic.values()):
+        raise errors.NotFound(
+            f"No version of `{adapter.name}` has traffic. Set its traffic, or name a version, as in "
+            f"`{adapter.name}@{max(adapter.versions)}`."
+        )
+    [number] = random.choices(list(adapter.traffic), list(adapter.traffic.values()))
+    return adapter.versions[number]
 
 
-def _expire(ticket: Ticket) -> None:
-    ticket.end(DeadlineExceeded(f"The request did not finish within {ticket.job.timeout:.3g} seconds."))
+def _settle(pending: PendingJob, raised: BaseException | None) -> BaseException | None:
+    """End a job whose caller is done with it, and give the error that the request counts under."""
+    if pending.outcome is None:
+        # A gRPC deadline arrives as a cancellation, a moment before our own timer.
+        late = time.monotonic() > pending.deadline - 0.005
+        stopped = errors.DeadlineExceeded() if late else errors.Cancelled()
+        pending.end(raised if isinstance(raised, LoramuxError) else stopped)
+    if isinstance(pending.outcome, LoramuxError):
+        return pending.outcome
+    return raised if pending.deltas else None  # With no tokens left over, the caller had the whole answer.
 
 
 def _status(error: BaseException | None) -> str:
@@ -269,4 +321,4 @@ def _status(error: BaseException | None) -> str:
     if isinstance(error, LoramuxError):
         return error.code
     caller_left = isinstance(error, ConnectionError) or not isinstance(error, Exception)
-    return Cancelled.code if caller_left else LoramuxError.code
+    return errors.Cancelled.code if caller_left else LoramuxError.code

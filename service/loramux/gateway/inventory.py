@@ -7,8 +7,8 @@ import logging
 from collections.abc import Iterable
 
 from loramux.errors import Unavailable
-from loramux.gateway.directory import Directory
-from loramux.gateway.types import Model
+from loramux.gateway.catalog_cache import CatalogCache
+from loramux.gateway.types import ModelDescription
 from loramux.store.records import Adapter, Version
 from loramux.store.vault import Vault
 
@@ -20,10 +20,10 @@ _LOGGED_NAMES = 20
 
 
 class Inventory:
-    """Requests do not ask it. An engine that still holds a missing version answers, and any other says why not."""
+    """Used for listings only. An engine that has a missing version in its cache still serves it."""
 
-    def __init__(self, directory: Directory, vault: Vault) -> None:
-        self._directory = directory
+    def __init__(self, cache: CatalogCache, vault: Vault) -> None:
+        self._cache = cache
         self._vault = vault
         self._missing: dict[str, set[str]] = {}  # digests by tenant id
         self._recounting: set[str] = set()  # tenant ids, so that a flood of listings takes one thread
@@ -64,10 +64,10 @@ class Inventory:
         }
         return dataclasses.replace(adapter, versions=adapter.versions | marked) if marked else adapter
 
-    def with_state(self, tenant_id: str, model: Model) -> Model:
+    def with_state(self, tenant_id: str, model: ModelDescription) -> ModelDescription:
         """A model is missing if any version that may answer for it is."""
         name, _, pinned = model.id.partition("@")
-        adapter, missing = self._directory.adapter(tenant_id, name), self._missing.get(tenant_id)
+        adapter, missing = self._cache.adapter(tenant_id, name), self._missing.get(tenant_id)
         if not (adapter and missing):
             return model
         numbers: Iterable[int] = [int(pinned)] if pinned else adapter.traffic or [max(adapter.versions)]
@@ -83,7 +83,7 @@ class Inventory:
             if (owner, version.digest) not in stored and not self._deleted(owner, version)
         ]
         if any(version.digest not in self._missing.get(owner, ()) for owner, version in lost):
-            tenants = self._directory.tenants
+            tenants = self._cache.tenants
             names = [
                 f"{tenants[owner].name}/{each.name}@{each.version}" for owner, each in lost[:_LOGGED_NAMES]
             ]
@@ -93,13 +93,13 @@ class Inventory:
             self._missing.setdefault(owner, set()).add(version.digest)
 
     def _deleted(self, tenant_id: str, version: Version) -> bool:
-        adapter = self._directory.adapter(tenant_id, version.name)
+        adapter = self._cache.adapter(tenant_id, version.name)
         return adapter is None or version.version not in adapter.versions
 
     def _versions(self, tenant_id: str | None) -> list[tuple[str, Version]]:
         return [
             (owner, version)
-            for owner, adapters in self._directory.adapters.items()
+            for owner, adapters in self._cache.adapters.items()
             if tenant_id in (None, owner)
             for adapter in adapters.values()
             for version in adapter.versions.values()

@@ -9,7 +9,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.pool import EnginePool
 from loramux.jobs import Done, EngineStats
 from loramux.store.records import Tenant, Version
@@ -60,11 +60,11 @@ class _TenantCounter:
 
 
 class Metrics:
-    def __init__(self, directory: Directory, pools: Mapping[str, EnginePool]) -> None:
+    def __init__(self, cache: CatalogCache, pools: Mapping[str, EnginePool]) -> None:
         prometheus.disable_created_metrics()
         self.registry = prometheus.CollectorRegistry()
         self._nameless = prometheus.CollectorRegistry()  # what names no tenant and no adapter
-        self._directory = directory
+        self._cache = cache
         # `labels` checks and converts its arguments each time, which costs more than counting does.
         self._series = functools.cache(lambda family, *labels: family.labels(*labels))
         common: dict[str, Any] = {"namespace": "loramux", "registry": self.registry}
@@ -96,13 +96,13 @@ class Metrics:
             self.registry.register(counter.by_tenant)
             self._nameless.register(counter.total)
         for registry in (self.registry, self._nameless):
-            registry.register(_Gauges(directory, pools))
+            registry.register(_Gauges(cache, pools))
             prometheus.ProcessCollector(registry=registry)
-        directory.removal_listeners.append(self._drop)
+        cache.removal_listeners.append(self._drop)
 
     def record(self, sample: Sample) -> None:
         # A request that outlived its tenant or its version must not bring their series back.
-        tenant = sample.tenant if sample.tenant and sample.tenant.id in self._directory.tenants else None
+        tenant = sample.tenant if sample.tenant and sample.tenant.id in self._cache.tenants else None
         name, base, done = tenant.name if tenant else "", sample.base, sample.done
         self._count(self._requests, 1, name, base, sample.task, sample.protocol, sample.status)
         if sample.admitted and sample.status != "overloaded":
@@ -115,7 +115,7 @@ class Metrics:
 
         if tenant is None or sample.version is None:
             return
-        adapter = self._directory.adapter(tenant.id, sample.version.name)
+        adapter = self._cache.adapter(tenant.id, sample.version.name)
         if adapter is not None and sample.version.version in adapter.versions:
             labels = (name, adapter.name, sample.version.version)
             self._series(self._version_requests, *labels, sample.status).inc()
@@ -150,8 +150,8 @@ class Metrics:
 
 
 class _Gauges(Collector):
-    def __init__(self, directory: Directory, pools: Mapping[str, EnginePool]) -> None:
-        self._directory = directory
+    def __init__(self, cache: CatalogCache, pools: Mapping[str, EnginePool]) -> None:
+        self._cache = cache
         self._pools = pools
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -168,7 +168,7 @@ class _Gauges(Collector):
         )
         ready = {base: pool.state == "ready" for base, pool in self._pools.items()}
         yield _by_base("base_up", "Whether this gateway reaches a replica.", ready)
-        reachable = self._directory.state == "ok"
+        reachable = self._cache.state == "ok"
         yield GaugeMetricFamily("loramux_catalog_up", "Whether this gateway reaches the database.", reachable)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from loramux.errors import InvalidInput
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.types import Page
 from loramux.store.records import Change
 
@@ -22,13 +22,13 @@ def page_by_name(
 
 
 async def page_history(
-    directory: Directory, tenant_id: str, adapter: str | None, size: int | None, token: str | None
+    cache: CatalogCache, tenant_id: str, adapter: str | None, size: int | None, token: str | None
 ) -> Page[Change]:
     size = _page_size(size)
     if token and not (token.isascii() and token.isdigit() and len(token) < 18):
         raise InvalidInput("`page_token` must be the `next_page_token` of an earlier page.")
     before = int(token) if token else None
-    changes = await directory.read(lambda catalog: catalog.history(tenant_id, adapter, before, size + 1))
+    changes = await cache.read(lambda catalog: catalog.history(tenant_id, adapter, before, size + 1))
     return _cut(changes, lambda change: str(change.id), size)
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from loramux.errors import InvalidInput, NotFound
-from loramux.gateway.callers import issue_key
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import CatalogCache
+from loramux.gateway.keys import issue_key
 from loramux.gateway.names import check_name, quoted
 from loramux.gateway.paging import page_by_name, page_history
 from loramux.gateway.types import TENANT_SCOPES, Caller, IssuedKey, Page
@@ -24,8 +24,8 @@ _RANGES = {
 
 
 class Tenants:
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+    def __init__(self, cache: CatalogCache) -> None:
+        self._cache = cache
 
     async def create(
         self, caller: Caller, name: str, limits: Limits | None = None
@@ -36,13 +36,13 @@ class Tenants:
         checked = Limits(**_check_limits(dataclasses.asdict(limits or Limits())))
         tenant = tenants.new_tenant(name, checked)
         issued = issue_key(tenant.id, TENANT_SCOPES)
-        await self._directory.write(caller.actor, lambda edit: tenants.create(edit, tenant, issued.key))
+        await self._cache.write(caller.actor, lambda edit: tenants.create(edit, tenant, issued.key))
         return tenant, issued
 
     async def get(self, caller: Caller, name: str) -> Tenant:
         caller.require("admin")
-        await self._directory.catch_up()
-        tenant = self._directory.tenants_by_name.get(name)
+        await self._cache.catch_up()
+        tenant = self._cache.tenants_by_name.get(name)
         if tenant is None:
             raise NotFound(f"There is no tenant {quoted(name)}.")
         return tenant
@@ -51,23 +51,21 @@ class Tenants:
         self, caller: Caller, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Tenant]:
         caller.require("admin")
-        await self._directory.catch_up()
-        return page_by_name(
-            self._directory.tenants.values(), lambda tenant: tenant.name, page_size, page_token
-        )
+        await self._cache.catch_up()
+        return page_by_name(self._cache.tenants.values(), lambda tenant: tenant.name, page_size, page_token)
 
     async def update(self, caller: Caller, name: str, limits: Mapping[str, float | None]) -> Tenant:
         """Change only the limits named. None puts one back to the server's default."""
         tenant = await self.get(caller, name)
         changes = _check_limits(limits)
-        return await self._directory.write(
+        return await self._cache.write(
             caller.actor, lambda edit: tenants.set_limits(edit, tenant.id, changes)
         )
 
     async def delete(self, caller: Caller, name: str) -> None:
         """Remove the tenant with its keys, adapters, weights and history."""
         tenant = await self.get(caller, name)
-        await self._directory.write(caller.actor, lambda edit: tenants.delete(edit, tenant.id))
+        await self._cache.write(caller.actor, lambda edit: tenants.delete(edit, tenant.id))
 
     async def create_key(self, caller: Caller, name: str, scopes: Sequence[str] | None = None) -> IssuedKey:
         """`scopes` of None gives both."""
@@ -76,28 +74,28 @@ class Tenants:
         if not wanted or not wanted <= set(TENANT_SCOPES):
             raise InvalidInput("`scopes` must list `infer`, `manage` or both.")
         issued = issue_key(tenant.id, tuple(sorted(wanted)))
-        await self._directory.write(caller.actor, lambda edit: tenants.add_key(edit, issued.key))
+        await self._cache.write(caller.actor, lambda edit: tenants.add_key(edit, issued.key))
         return issued
 
     async def list_keys(
         self, caller: Caller, name: str, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Key]:
         tenant = await self.get(caller, name)
-        keys = (key for key in self._directory.keys.values() if key.tenant_id == tenant.id)
+        keys = (key for key in self._cache.keys.values() if key.tenant_id == tenant.id)
         return page_by_name(keys, lambda key: key.id, page_size, page_token)
 
     async def delete_key(self, caller: Caller, name: str, key_id: str) -> None:
         tenant = await self.get(caller, name)
-        if not any(key.id == key_id and key.tenant_id == tenant.id for key in self._directory.keys.values()):
+        if not any(key.id == key_id and key.tenant_id == tenant.id for key in self._cache.keys.values()):
             raise NotFound(f"Tenant `{name}` has no key {quoted(key_id)}.")
-        await self._directory.write(caller.actor, lambda edit: tenants.delete_key(edit, tenant.id, key_id))
+        await self._cache.write(caller.actor, lambda edit: tenants.delete_key(edit, tenant.id, key_id))
 
     async def history(
         self, caller: Caller, name: str, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Change]:
         """Who changed this tenant's limits, keys and adapters, newest first."""
         tenant = await self.get(caller, name)
-        return await page_history(self._directory, tenant.id, None, page_size, page_token)
+        return await page_history(self._cache, tenant.id, None, page_size, page_token)
 
 
 def _check_limits(limits: Mapping[str, float | None]) -> dict:

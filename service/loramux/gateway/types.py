@@ -23,7 +23,7 @@ class Caller:
     actor: str  # for the history and logs: a key's id, "admin" or "anonymous"
 
     def require(self, scope: Scope) -> None:
-        """Every `Gateway` method checks this itself. Call it too, to refuse before reading a body."""
+        """Every method of the gateway checks this itself. Call it too, to refuse before reading a body."""
         if scope in self.scopes:
             return
         if scope == "admin":
@@ -62,7 +62,7 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ModelDescription:
     """Something that a request can name."""
 
     id: str

@@ -17,12 +17,12 @@ from typing import Any
 from loramux import uploads
 from loramux.config import Config
 from loramux.errors import RateLimited, Unavailable
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import CatalogCache
+from loramux.gateway.garbage_collector import GarbageCollector
 from loramux.gateway.inventory import Inventory
-from loramux.gateway.janitor import Janitor
+from loramux.gateway.messages import PeerLost, UploadCheck
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.types import Uploaded
-from loramux.gateway.wire import PeerLost, Trial
 from loramux.store import collection
 from loramux.store.releases import Candidate, Release
 from loramux.store.vault import Vault
@@ -50,12 +50,17 @@ class Upload:
 
 class Uploader:
     def __init__(
-        self, config: Config, directory: Directory, vault: Vault, janitor: Janitor, inventory: Inventory
+        self,
+        config: Config,
+        cache: CatalogCache,
+        vault: Vault,
+        collector: GarbageCollector,
+        inventory: Inventory,
     ) -> None:
         self._config = config
-        self._directory = directory
+        self._cache = cache
         self._vault = vault
-        self._janitor = janitor
+        self._collector = collector
         self._inventory = inventory
         self._open: Counter[str] = Counter()
         # One of a tenant's uploads is checked at a time, so that another tenant's never waits behind many.
@@ -83,14 +88,16 @@ class Uploader:
         files = upload.folder.with_name("files")
         files.mkdir()
         await asyncio.to_thread(uploads.gather, upload.folder, files, self._config.limits.max_adapter_bytes)
-        blob_id = await self._directory.read(
+        blob_id = await self._cache.read(
             lambda catalog: collection.reserve(catalog.database, upload.tenant_id, time.time())
         )
         candidate, missing = None, self._inventory.missing(upload.tenant_id)
         try:
             staged_digest = await asyncio.to_thread(self._vault.stage, blob_id, files)
-            trial = Trial(upload.tenant_id, blob_id, staged_digest, task, labels, upload.allow_other_base)
-            candidate = await upload.pool.admit(trial)
+            check = UploadCheck(
+                upload.tenant_id, blob_id, staged_digest, task, labels, upload.allow_other_base
+            )
+            candidate = await upload.pool.admit(check)
             # Before the commit: after it, nothing would remember a staged copy left by a crash.
             await asyncio.to_thread(self._vault.unstage, blob_id)
             return await self._publish(upload, candidate, candidate.digest in missing)
@@ -100,15 +107,13 @@ class Uploader:
         except Exception:
             digest = candidate.digest if candidate else None
             with contextlib.suppress(Unavailable):
-                await self._directory.read(
-                    lambda catalog: collection.abandon(catalog.database, blob_id, digest)
-                )
-                self._janitor.nudge()
+                await self._cache.read(lambda catalog: collection.abandon(catalog.database, blob_id, digest))
+                self._collector.nudge()
             raise
 
     async def _publish(self, upload: Upload, candidate: Candidate, mends: bool) -> Uploaded:
         defaults = self._config.tenant_defaults
-        added = await self._directory.write(
+        added = await self._cache.write(
             upload.actor,
             lambda edit: Release(edit, upload.tenant_id, upload.name).add(
                 upload.pool.base, candidate, upload.activate, defaults, mends

@@ -1,4 +1,4 @@
-"""An engine as gateways see it: the replica's half of `loramux.gateway.wire`. Imports no Ray."""
+"""An engine as gateways see it: the replica's half of `loramux.gateway.messages`. Imports no Ray."""
 
 import asyncio
 import contextlib
@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from loramux.errors import LoramuxError
-from loramux.gateway.wire import (
+from loramux.gateway.messages import (
     PING_SECONDS,
     SILENCE_SECONDS,
     Envelope,
     Greeting,
     Peer,
     PeerLost,
-    Status,
-    Trial,
+    ReplicaStatus,
+    UploadCheck,
 )
 from loramux.jobs import AdapterReport, BaseInfo, Delta, EngineStats, Event, Failed, Job
 from loramux.serving.other_base import refuse_other_base
@@ -105,7 +105,7 @@ class EngineHost:
         self._peer = peer
         self._sessions: dict[str, _Session] = {}  # oldest first
         self._draining = False
-        self._trials = ThreadPoolExecutor(2, "trial")
+        self._check_threads = ThreadPoolExecutor(2, "check")
         self._watchdog = asyncio.create_task(self._watch())
 
     @property
@@ -123,7 +123,7 @@ class EngineHost:
             session.sender = asyncio.create_task(self._send(session))
             self._sessions[session.id] = session
 
-    def post(self, session_id: str, envelope: Envelope) -> Status | None:
+    def post(self, session_id: str, envelope: Envelope) -> ReplicaStatus | None:
         """None tells the gateway that its session is over."""
         session = self._sessions.get(session_id)
         if session is None:
@@ -137,7 +137,7 @@ class EngineHost:
         for tenant_id, digest in envelope.forgets:
             self._engine.forget(tenant_id, digest)
         reports = envelope.ping and session is next(iter(self._sessions.values()))
-        return Status(self._draining, self._engine.take_stats() if reports else None)
+        return ReplicaStatus(self._draining, self._engine.take_stats() if reports else None)
 
     def leave(self, session_id: str) -> None:
         session = self._sessions.pop(session_id, None)
@@ -149,9 +149,9 @@ class EngineHost:
         for job_id in jobs:
             self._engine.cancel(job_id)
 
-    async def admit(self, trial: Trial) -> Candidate:
+    async def admit(self, check: UploadCheck) -> Candidate:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._trials, self._try, trial)
+            return await asyncio.get_running_loop().run_in_executor(self._check_threads, self._try, check)
         except LoramuxError:
             raise
         except Exception:
@@ -175,7 +175,7 @@ class EngineHost:
         self._watchdog.cancel()
         for session_id in list(self._sessions):
             self.leave(session_id)
-        self._trials.shutdown(wait=False, cancel_futures=True)
+        self._check_threads.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._engine.close)
 
     def _submit(self, session: _Session, job: Job) -> None:
@@ -188,16 +188,16 @@ class EngineHost:
             log.exception("submit_failed", extra={"base": self._base})
             session.add([_internal_failure(job.id)])
 
-    def _try(self, trial: Trial) -> Candidate:
+    def _try(self, check: UploadCheck) -> Candidate:
         with (
-            self._vault.staged(trial.blob_id, trial.staged_digest) as source,
+            self._vault.staged(check.blob_id, check.staged_digest) as source,
             self._vault.scratch.folder() as checked,
         ):
-            report = self._engine.admit(source, checked, trial.task, trial.labels)
-            if not trial.allow_other_base:
+            report = self._engine.admit(source, checked, check.task, check.labels)
+            if not check.allow_other_base:
                 refuse_other_base(checked, self._engine.info)
-            digest, size_bytes = self._vault.keep(trial.tenant_id, trial.blob_id, checked)
-        return Candidate(trial.blob_id, digest, size_bytes, report, self._engine.info)
+            digest, size_bytes = self._vault.keep(check.tenant_id, check.blob_id, checked)
+        return Candidate(check.blob_id, digest, size_bytes, report, self._engine.info)
 
     async def _send(self, session: _Session) -> None:
         greeting = Greeting(self._base, self._replica, session.id, self._peer, self._engine.info)

@@ -14,7 +14,7 @@ from loramux.api.connections import server_config
 from loramux.api.rest import create_app
 from loramux.api.rpc import create_server
 from loramux.errors import StartupError
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
 from loramux.serving import sockets
 from loramux.serving.scraping import create_metrics_app
 

@@ -20,7 +20,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from loramux.errors import LoramuxError
-from loramux.gateway.wire import SILENCE_SECONDS, Peer, PeerLost, Trial
+from loramux.gateway.messages import SILENCE_SECONDS, Peer, PeerLost, UploadCheck
 from loramux.store.releases import Candidate
 
 log = logging.getLogger(__name__)
@@ -79,8 +79,8 @@ class ServeFleet:
         self._broadcasts.add(task)
         task.add_done_callback(self._broadcasts.discard)
 
-    async def admit(self, trial: Trial) -> Candidate:
-        response = self._handle.admit.remote(trial)
+    async def admit(self, check: UploadCheck) -> Candidate:
+        response = self._handle.admit.remote(check)
         try:
             verdict = await response
         except (RayError, RayServeException) as error:

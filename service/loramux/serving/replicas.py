@@ -16,7 +16,7 @@ from loramux import logs
 from loramux.config import Config, with_node_listeners
 from loramux.engine.settings import EngineSettings
 from loramux.errors import LoramuxError
-from loramux.gateway.wire import Peer, Trial
+from loramux.gateway.messages import Peer, UploadCheck
 from loramux.logs import lifecycle
 from loramux.serving.garbage import collect_rarely
 from loramux.serving.host import Engine, EngineHost
@@ -70,11 +70,11 @@ class EngineReplica:
         assert self._host is not None
         self._host.connect(gateway_id, gateway, sessions)
 
-    async def admit(self, trial: Trial) -> Candidate | LoramuxError:
+    async def admit(self, check: UploadCheck) -> Candidate | LoramuxError:
         """A refusal is returned: raised, it would be logged by Serve and wrapped by Ray."""
         assert self._host is not None
         try:
-            return await self._host.admit(trial)
+            return await self._host.admit(check)
         except LoramuxError as error:
             return error
 
@@ -95,7 +95,7 @@ class EngineReplica:
 class GatewayReplica:
     async def __init__(self, config: Config, engines: dict[str, DeploymentHandle], share_ports: bool) -> None:  # type: ignore[misc]
         # Imported here, so that engine replicas and Serve's controller are spared the web frameworks.
-        from loramux.gateway.core import Gateway
+        from loramux.gateway.gateway import Gateway
         from loramux.serving.listeners import Listeners
 
         logs.configure(config.log_level)

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from loramux.config import Config
 from loramux.errors import StartupError
-from loramux.gateway.callers import bearer_secret, same_secret
+from loramux.gateway.keys import bearer_secret, same_secret
 from loramux.gateway.metrics import Metrics
 
 _REFUSAL = "Send the key in `metrics_key_file`, or no key for metrics that name no tenant.\n"

@@ -14,7 +14,7 @@ from loramux.api.rest.errors import error_response
 from loramux.api.rest.inference import task_router
 from loramux.api.tasks import find_tasks
 from loramux.errors import InvalidInput, NotFound
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
 from loramux.gateway.names import quoted
 
 # Paths are tried in order, so the busy ones come first.

@@ -76,7 +76,7 @@ def job_router(
         async with _while_connected(request):
             if body.stream:
                 return await _stream(request, body, work, protocol)
-            answer = await request.gateway.infer(request.caller, work)
+            answer = await request.gateway.inference.infer(request.caller, work)
         content = orjson.dumps(body.respond(answer))
         timing = (
             f"queue;dur={answer.queue_seconds * 1000:.1f}, compute;dur={answer.compute_seconds * 1000:.1f}, "
@@ -111,7 +111,7 @@ async def _stream(
     async def chunks() -> AsyncGenerator[bytes, None]:
         started = False
         try:
-            async with request.gateway.stream(request.caller, work) as stream:
+            async with request.gateway.inference.stream(request.caller, work) as stream:
                 headers["x-loramux-model"] = stream.model
                 headers["server-timing"] = f"first-token;dur={_milliseconds_since(request):.1f}"
                 started = True

@@ -19,7 +19,7 @@ from loramux.api.rest.errors import Protocol, error_response, error_schemas
 from loramux.api.statuses import presentable
 from loramux.api.wire import Int32, Wire, explain
 from loramux.errors import Cancelled, InvalidInput, PermissionDenied, TooLarge
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
 from loramux.gateway.names import quoted
 from loramux.gateway.types import Caller, Scope
 
@@ -120,7 +120,7 @@ def create_router(scope: Scope | None, protocol: Protocol = "rest", task: str | 
                         cause = _invalid_input(raised, request)
                     if task is not None and not request.submitted:
                         caller = getattr(request, "caller", None)
-                        request.gateway.count_refusal(
+                        request.gateway.inference.count_refusal(
                             caller,
                             cause,
                             protocol=protocol,
@@ -142,7 +142,7 @@ def create_router(scope: Scope | None, protocol: Protocol = "rest", task: str | 
 
 
 async def _authorize(request: ApiRequest, scope: Scope) -> None:
-    request.caller = await request.gateway.authenticate(request.headers.get("authorization"))
+    request.caller = request.gateway.inference.authenticate(request.headers.get("authorization"))
     request.caller.require(scope)
     # With keys off, any web page could otherwise post a form to the server on its visitor's machine.
     unguarded = request.caller.actor == "anonymous" and request.method != "GET"

@@ -1,4 +1,4 @@
-"""What an RPC is, and what every RPC does before and after its handler."""
+"""What every RPC does around its handler: check the key, read the message, and set an error's status."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -14,7 +14,7 @@ from loramux.api.json_text import MAX_VALUES
 from loramux.api.request_ids import choose_request_id
 from loramux.api.statuses import message_of, presentable, status_of
 from loramux.errors import Cancelled, DeadlineExceeded, InvalidInput, TooLarge
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
 from loramux.gateway.types import Caller, Scope
 
 _MAX_DETAILS_BYTES = 2000  # percent-encoded they may triple, and clients refuse more than 8 KiB of metadata
@@ -157,7 +157,7 @@ class Service:
     async def _admit(self, call: Call, method: _Method) -> Any:
         caller: Caller | None = None
         try:
-            caller = call.caller = await call.gateway.authenticate(call.metadata.get("authorization"))
+            caller = call.caller = call.gateway.inference.authenticate(call.metadata.get("authorization"))
             caller.require(self._scope)
             request = await call.read()
             if request is None:
@@ -165,7 +165,7 @@ class Service:
                 raise InvalidInput("The call ended without a request message.")
         except (Exception, asyncio.CancelledError) as error:
             if method.task is not None:
-                call.gateway.count_refusal(
+                call.gateway.inference.count_refusal(
                     caller, error, protocol="grpc", task=method.task, model="", request_id=call.request_id
                 )
             raise

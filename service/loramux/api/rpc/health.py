@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
 
 _WATCH_SECONDS = 0.5
 

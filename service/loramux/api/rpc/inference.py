@@ -16,20 +16,20 @@ SERVICE = Service(inference_pb2.DESCRIPTOR.services_by_name["InferenceService"],
 
 @SERVICE.rpc("ListModels")
 async def list_models(call: Call, _: inference_pb2.ListModelsRequest) -> Message:
-    models = await call.gateway.list_models(call.caller)
-    return call.response(models=[resources.Model.of(model).model_dump() for model in models])
+    models = await call.gateway.models.list(call.caller)
+    return call.response(models=[resources.ModelCard.of(model).model_dump() for model in models])
 
 
 @SERVICE.rpc("GetModel")
 async def get_model(call: Call, request: inference_pb2.GetModelRequest) -> Message:
-    model = await call.gateway.get_model(call.caller, request.model)
-    return call.response(model=resources.Model.of(model).model_dump())
+    model = await call.gateway.models.get(call.caller, request.model)
+    return call.response(model=resources.ModelCard.of(model).model_dump())
 
 
 def _add_unary(task: WireTask) -> None:
     @SERVICE.rpc(task.rpc, task.name)
     async def run(call: Call, request: Any) -> Message:
-        answer = await call.gateway.infer(call.caller, _translate(call, task, request))
+        answer = await call.gateway.inference.infer(call.caller, _translate(call, task, request))
         results = task.rpc_results(request, answer.results)
         return call.response(model=answer.model, results=results, usage=_usage(answer))
 
@@ -37,7 +37,7 @@ def _add_unary(task: WireTask) -> None:
 def _add_streaming(task: WireTask, streaming: Streaming) -> None:
     @SERVICE.rpc(streaming.rpc, task.name)
     async def run(call: Call, request: Any) -> None:
-        async with call.gateway.stream(call.caller, _translate(call, task, request)) as stream:
+        async with call.gateway.inference.stream(call.caller, _translate(call, task, request)) as stream:
             async for deltas in stream:
                 await call.write(model=stream.model, results=streaming.rpc_results(request, deltas))
             await call.write(model=stream.model, usage=_usage(stream.answer))
@@ -47,7 +47,7 @@ def _translate(call: Call, task: WireTask, request: Any) -> InferenceRequest:
     try:
         inputs, parameters = task.rpc_work(request)
     except Exception as error:
-        call.gateway.count_refusal(
+        call.gateway.inference.count_refusal(
             call.caller,
             error,
             protocol="grpc",

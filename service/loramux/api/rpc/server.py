@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 
 from loramux.api.rpc import adapters, inference, tenants
 from loramux.api.rpc.health import Health
-from loramux.gateway.core import Gateway
+from loramux.gateway.gateway import Gateway
 
 _SERVICES = (inference.SERVICE, adapters.SERVICE, tenants.SERVICE)
 

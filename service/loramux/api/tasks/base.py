@@ -21,7 +21,7 @@ class Work(NamedTuple):
 
 
 class Stream(Protocol):
-    """What `Gateway.stream` gives."""
+    """What `Inference.stream` gives."""
 
     @property
     def model(self) -> str: ...

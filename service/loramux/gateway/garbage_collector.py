@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from loramux.errors import Unavailable
-from loramux.gateway.directory import Directory
+from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.inference import Inference
 from loramux.gateway.pool import EnginePool
 from loramux.store import collection
@@ -20,27 +20,27 @@ log = logging.getLogger(__name__)
 SWEEP_SECONDS = 1.0
 
 
-class Janitor:
+class GarbageCollector:
     def __init__(
         self,
         gateway_id: str,
-        directory: Directory,
+        cache: CatalogCache,
         vault: Vault,
         pools: Mapping[str, EnginePool],
         inference: Inference,
     ) -> None:
         self._gateway_id = gateway_id
-        self._directory = directory
+        self._cache = cache
         self._vault = vault
         self._pools = pools
         self._inference = inference
         self._removed: deque[tuple[int, str, str | None]] = deque()  # revision, tenant id, digest or all
-        self._leased = (-1, 0.0)  # the revision last promised, and when to say so again
+        self._leased = (-1, 0.0)  # the revision in the lease, and when to renew it
         self._work_waiting = True
-        directory.removal_listeners.append(self._note)
+        cache.removal_listeners.append(self._note)
 
     def nudge(self) -> None:
-        """There is garbage that no change of revision announces."""
+        """Look for garbage at the next sweep, even if the catalog's revision has not changed."""
         self._work_waiting = True
 
     async def run(self) -> None:
@@ -50,11 +50,11 @@ class Janitor:
                 await self.sweep()
 
     async def renew_lease(self) -> bool:
-        """Tell other gateways' janitors what this one's requests need. Says whether that was due."""
+        """Record the oldest revision that this gateway's requests need. False if no renewal was due."""
         oldest, (promised, due) = self._inference.oldest_revision, self._leased
         if oldest == promised and time.monotonic() < due:
             return False
-        await self._directory.read(
+        await self._cache.read(
             lambda catalog: collection.renew_lease(catalog.database, self._gateway_id, oldest, time.time())
         )
         self._leased = (oldest, time.monotonic() + collection.LEASE_SECONDS / 3)
@@ -62,20 +62,20 @@ class Janitor:
 
     async def sweep(self) -> None:
         self._clear_engines()
-        if self._directory.state != "ok":
+        if self._cache.state != "ok":
             return
         self._work_waiting |= await self.renew_lease()
         if not self._work_waiting:
             return
         self._work_waiting = False
         try:
-            garbage, more = await self._directory.read(
+            garbage, more = await self._cache.read(
                 lambda catalog: collection.find_garbage(catalog.database, time.time())
             )
             self._work_waiting |= more
             if garbage:
                 await asyncio.to_thread(self._erase, garbage)
-                await self._directory.read(lambda catalog: collection.forget(catalog.database, garbage))
+                await self._cache.read(lambda catalog: collection.forget(catalog.database, garbage))
                 log.info("blobs_erased", extra={"count": len(garbage)})
         except Unavailable:
             self._work_waiting = True
@@ -84,7 +84,7 @@ class Janitor:
     async def close(self) -> None:
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2):
-                await self._directory.read(
+                await self._cache.read(
                     lambda catalog: collection.release_lease(catalog.database, self._gateway_id)
                 )
 
@@ -93,16 +93,16 @@ class Janitor:
             self._vault.erase(blob)
 
     def _note(self, tenant: Tenant, version: Version | None) -> None:
-        self._removed.append((self._directory.revision, tenant.id, version.digest if version else None))
+        self._removed.append((self._cache.revision, tenant.id, version.digest if version else None))
 
     def _clear_engines(self) -> None:
-        # Every gateway does this after its own last request, so the last of them has the final word.
+        # Another gateway's request may load a version again. That gateway then clears it in its turn.
         oldest = self._inference.oldest_revision
         named: dict[str, set[str]] = {}  # by tenant, the digests that other versions still have
         while self._removed and self._removed[0][0] <= oldest:
             _, tenant_id, digest = self._removed.popleft()
             if tenant_id not in named:
-                adapters = self._directory.adapters.get(tenant_id, {}).values()
+                adapters = self._cache.adapters.get(tenant_id, {}).values()
                 named[tenant_id] = {each.digest for adapter in adapters for each in adapter.versions.values()}
             if digest not in named[tenant_id]:
                 for pool in self._pools.values():

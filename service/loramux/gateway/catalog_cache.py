@@ -23,7 +23,7 @@ REFRESH_SECONDS = 0.5
 QUERY_SECONDS = 10.0
 
 
-class Directory:
+class CatalogCache:
     def __init__(self, catalog: Catalog, max_stale_seconds: float) -> None:
         self.revision = 0
         self.tenants: dict[str, Tenant] = {}  # by id

@@ -1,13 +1,13 @@
-"""What a gateway and an engine replica say to each other.
+"""The messages between a gateway and an engine replica.
 
 A message between processes costs about as much as the rest of a request, and takes the GIL from the engine's
-step loop. So each side keeps at most one message in flight, and whatever gathers meanwhile goes in the next.
-A lone job leaves at once, busy times fill envelopes, and order is kept.
+step loop. So each side keeps at most one message in flight, and batches what arrives meanwhile into the
+next. A lone job is sent at once, and order is kept.
 
     gateway                                    engine replica
        ── connect, to every replica ────────►  opens a session, unless it has one
        ◄─ greet(Greeting) ───────────────────
-       ── post(Envelope) ───────────────────►  returns a Status at once; also sent every second as a ping
+       ── post(Envelope) ───────────────────►  returns a ReplicaStatus at once; also sent every second as a ping
        ◄─ deliver(events) ───────────────────  as steps finish, whichever envelopes their jobs came in
 
 A call that fails or times out ends the session on both sides: the replica cancels its jobs, and the gateway
@@ -22,7 +22,7 @@ from loramux.jobs import BaseInfo, EngineStats
 from loramux.store.releases import Candidate
 
 PING_SECONDS = 1.0
-SILENCE_SECONDS = 15.0  # a side that says nothing for so long is taken for dead
+SILENCE_SECONDS = 15.0  # a side that sends nothing for so long counts as dead
 ADMIT_SECONDS = 900.0
 
 
@@ -55,13 +55,13 @@ class Envelope:
 
 
 @dataclass(slots=True)
-class Status:
+class ReplicaStatus:
     draining: bool  # it is about to stop: send it jobs only if there is no other
     stats: EngineStats | None  # with a ping, and to one gateway only, so that sums count everything once
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class UploadCheck:
     """A request to check a staged upload, and store it if it is sound."""
 
     tenant_id: str
@@ -78,5 +78,5 @@ class Fleet(Protocol):
     def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
         """Ask each replica to greet this gateway, unless it has one of these sessions. Does not wait."""
 
-    async def admit(self, trial: Trial) -> Candidate:
-        """Have any replica run the trial. Raises its verdict, or `PeerLost`."""
+    async def admit(self, check: UploadCheck) -> Candidate:
+        """Have any replica run the check. Raises the reason for a refusal, or `PeerLost`."""

@@ -1,4 +1,4 @@
-"""A gateway's session with one engine replica, and the jobs that are out on it."""
+"""A gateway's client for one engine replica: sends it jobs in batches, and tracks those without an outcome."""
 
 import asyncio
 import dataclasses
@@ -6,8 +6,8 @@ import pickle
 import time
 from collections.abc import Callable
 
-from loramux.errors import InvalidInput, LoramuxError
-from loramux.gateway.wire import SILENCE_SECONDS, Envelope, Greeting, PeerLost, Status
+from loramux.errors import DeadlineExceeded, InvalidInput, LoramuxError
+from loramux.gateway.messages import SILENCE_SECONDS, Envelope, Greeting, PeerLost, ReplicaStatus
 from loramux.jobs import Delta, Done, Job
 
 _ENVELOPE_BYTES = 16 << 20
@@ -16,16 +16,16 @@ _ENVELOPE_BYTES = 16 << 20
 _BUSY_SECONDS = 0.005
 
 
-class Ticket:
-    """A job from the time it is admitted until it has an outcome."""
+class PendingJob:
+    """A job from the time it is admitted until it has an outcome. Iterating gives its tokens as they come."""
 
     __slots__ = (
         "_waiter",
+        "client",
         "deadline",
         "deltas",
         "fingerprint",
         "job",
-        "link",
         "outcome",
         "payload",
         "streamed",
@@ -36,12 +36,12 @@ class Ticket:
         self.job = job
         self.fingerprint = fingerprint  # of the base weights that its adapter needs
         self.deadline = deadline  # on the monotonic clock
-        # Pickled alone, so that a job that cannot be does not fail those that share its envelope.
+        # Pickled alone, so that a job that cannot be pickled fails no other job in its envelope.
         try:
             self.payload = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
         except RecursionError:
             raise InvalidInput("The request is nested too deeply.") from None
-        self.link: Link | None = None
+        self.client: EngineClient | None = None
         self.tried: tuple[str, ...] = ()  # replicas
         self.deltas: list[Delta] = []  # not yet taken by the caller
         self.streamed = 0
@@ -58,12 +58,15 @@ class Ticket:
         self._wake()
 
     def end(self, outcome: Done | LoramuxError) -> None:
-        """Settle it, unless it is settled. A replica that still has the job is told to drop it."""
+        """Set the outcome, unless there is one. A replica that still has the job is told to drop it."""
         if self.outcome is None:
             self.outcome = outcome
-            if self.link is not None:
-                self.link.withdraw(self)
+            if self.client is not None:
+                self.client.withdraw(self)
             self._wake()
+
+    def expire(self) -> None:
+        self.end(DeadlineExceeded(f"The request did not finish within {self.job.timeout:.3g} seconds."))
 
     async def wait(self) -> None:
         """Return once there are deltas or an outcome."""
@@ -71,43 +74,57 @@ class Ticket:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
 
+    def __aiter__(self) -> "PendingJob":
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        await self.wait()
+        if self.deltas:
+            deltas, self.deltas = self.deltas, []
+            return deltas
+        if isinstance(self.outcome, LoramuxError):
+            raise self.outcome
+        raise StopAsyncIteration
+
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
 
-class Link:
-    def __init__(self, greeting: Greeting, on_status: Callable[["Link", Status | None, bool], None]) -> None:
-        """`on_status` hears each reply and whether it answers a ping. A status of None ends the session."""
+class EngineClient:
+    def __init__(
+        self, greeting: Greeting, on_status: Callable[["EngineClient", ReplicaStatus | None, bool], None]
+    ) -> None:
+        """`on_status` gets each reply, and whether it answers a ping. None means that the session has ended."""
         self.replica = greeting.replica
         self.session = greeting.session
         self.peer = greeting.peer
         self.info = greeting.info
         self.draining = False
-        self.tickets: dict[str, Ticket] = {}
-        self._unsent: dict[str, Ticket] = {}
+        self.jobs: dict[str, PendingJob] = {}
+        self._unsent: dict[str, PendingJob] = {}
         self._next = Envelope()
         self._due = asyncio.Event()
         self._on_status = on_status
         self._sender = asyncio.create_task(self._send())
 
-    def submit(self, ticket: Ticket) -> None:
-        ticket.link = self
-        ticket.tried += (self.replica,)
-        self.tickets[ticket.job.id] = self._unsent[ticket.job.id] = ticket
+    def submit(self, pending: PendingJob) -> None:
+        pending.client = self
+        pending.tried += (self.replica,)
+        self.jobs[pending.job.id] = self._unsent[pending.job.id] = pending
         self._due.set()
 
-    def take(self, job_id: str) -> Ticket | None:
+    def take(self, job_id: str) -> PendingJob | None:
         """Remove a job that the replica has finished with."""
-        ticket = self.tickets.pop(job_id, None)
-        if ticket is not None:
-            ticket.link = None
-        return ticket
+        pending = self.jobs.pop(job_id, None)
+        if pending is not None:
+            pending.client = None
+        return pending
 
-    def withdraw(self, ticket: Ticket) -> None:
-        self.take(ticket.job.id)
-        if self._unsent.pop(ticket.job.id, None) is None:
-            self._next.cancels.append(ticket.job.id)
+    def withdraw(self, pending: PendingJob) -> None:
+        self.take(pending.job.id)
+        if self._unsent.pop(pending.job.id, None) is None:
+            self._next.cancels.append(pending.job.id)
             self._due.set()
 
     def forget(self, tenant_id: str, digest: str | None) -> None:
@@ -118,16 +135,16 @@ class Link:
         self._next.ping = True
         self._due.set()
 
-    def close(self) -> list[Ticket]:
+    def close(self) -> list[PendingJob]:
         """Stop sending, and hand back the jobs that have no outcome."""
         self._sender.cancel()
         self._unsent.clear()
-        return [ticket for job_id in list(self.tickets) if (ticket := self.take(job_id))]
+        return [pending for job_id in list(self.jobs) if (pending := self.take(job_id))]
 
     async def _send(self) -> None:
         while True:
             await self._due.wait()
-            envelope = self._seal()
+            envelope = self._next_envelope()
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
                     status = await self.peer.call("post", self.session, envelope)
@@ -136,10 +153,10 @@ class Link:
             self._on_status(self, status, envelope.ping)
             if status is None:
                 return
-            if len(envelope.jobs) > 1 or len(self.tickets) > 4:
+            if len(envelope.jobs) > 1 or len(self.jobs) > 4:
                 await asyncio.sleep(_BUSY_SECONDS)
 
-    def _seal(self) -> Envelope:
+    def _next_envelope(self) -> Envelope:
         envelope, self._next = self._next, Envelope()
         size = 0
         for job_id in list(self._unsent):

@@ -1,0 +1,110 @@
+"""Builds the parts that the protocols call, and starts and stops their background loops."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Mapping
+
+from loramux.config import Config, RequestLimits
+from loramux.errors import AlreadyExists
+from loramux.gateway.adapters import Adapters
+from loramux.gateway.catalog_cache import CatalogCache
+from loramux.gateway.examples import give_examples
+from loramux.gateway.garbage_collector import GarbageCollector
+from loramux.gateway.inference import Inference
+from loramux.gateway.inventory import Inventory
+from loramux.gateway.messages import Fleet, Greeting, Peer
+from loramux.gateway.metrics import Metrics
+from loramux.gateway.models import Models
+from loramux.gateway.pool import EnginePool
+from loramux.gateway.tenants import Tenants
+from loramux.gateway.types import Readiness
+from loramux.gateway.uploading import Uploader
+from loramux.jobs import EngineStats
+from loramux.store import tenants
+from loramux.store.catalog import Catalog
+from loramux.store.records import DEFAULT_TENANT, Limits
+from loramux.store.vault import Vault
+
+
+class Gateway:
+    """Methods run on one event loop and fail with a `LoramuxError`. Cancelling a call frees its work.
+
+    The protocols call `inference`, `models`, `adapters` and `tenants`.
+    """
+
+    def __init__(self, config: Config, catalog: Catalog, vault: Vault, fleets: Mapping[str, Fleet]) -> None:
+        self.config = config
+        self.limits: RequestLimits = config.limits
+        self.draining = False
+        self._id = secrets.token_hex(8)
+        self._cache = CatalogCache(catalog, config.store.max_stale_seconds)
+        self._pools = {name: EnginePool(name, fleet, self._observe) for name, fleet in fleets.items()}
+        self.metrics = Metrics(self._cache, self._pools)
+        self.inference = Inference(config, self._cache, self._pools, self.metrics)
+        self._collector = GarbageCollector(self._id, self._cache, vault, self._pools, self.inference)
+        self._inventory = Inventory(self._cache, vault)
+        uploader = Uploader(config, self._cache, vault, self._collector, self._inventory)
+        self.adapters = Adapters(self._cache, vault, self._pools, uploader, self._inventory)
+        self.models = Models(self._cache, self._pools, self.inference, self._inventory)
+        self.tenants = Tenants(self._cache)
+        self._loops: list[asyncio.Task[None]] = []
+        self._examples: asyncio.Task[None] | None = None
+
+    async def readiness(self) -> Readiness:
+        """Ready once every base has loaded, and from then on while any base can answer. Does no I/O."""
+        bases = {name: pool.state for name, pool in self._pools.items()}
+        store = self._cache.state
+        serving = "ready" in bases.values() and "loading" not in bases.values() and store != "unavailable"
+        examples_done = self._examples is None or self._examples.done()
+        return Readiness(serving and examples_done and not self.draining, bases, store, self.draining)
+
+    # The rest is for the process that holds the gateway, and for engine replicas.
+
+    async def start(self, peer: Peer) -> None:
+        """Read the catalog and begin to look for engines. `peer` is how they reach `greet` and `deliver`."""
+        await self._collector.renew_lease()
+        await self._cache.refresh()
+        examples_due = self.config.examples and not await self._cache.read(Catalog.examples_given)
+        if (
+            self.config.admin_key is None or examples_due
+        ) and DEFAULT_TENANT not in self._cache.tenants_by_name:
+            tenant = tenants.new_tenant(DEFAULT_TENANT, Limits())
+            with contextlib.suppress(AlreadyExists):  # Another gateway was first.
+                await self._cache.write("server", lambda edit: tenants.create(edit, tenant))
+            await self._cache.refresh()
+        await self._inventory.count()
+        searches = [pool.maintain(self._id, peer) for pool in self._pools.values()]
+        loops = (self._cache.follow(), self._collector.run(), self._inventory.run(), *searches)
+        self._loops = [asyncio.create_task(loop) for loop in loops]
+        if examples_due:
+            self._examples = asyncio.create_task(give_examples(self._cache, self._pools, self.adapters))
+
+    def base_tasks(self) -> dict[str, tuple[str, ...]]:
+        return {name: pool.info.tasks for name, pool in self._pools.items() if pool.info}
+
+    def check_health(self) -> None:
+        for loop in self._loops:
+            if loop.done():
+                raise RuntimeError("One of the gateway's loops has ended.") from loop.exception()
+
+    async def close(self) -> None:
+        """Fail whatever is still running, and let go of engines and the catalog."""
+        loops, self._loops = self._loops, []
+        if not loops:
+            return
+        self.draining = True
+        for task in filter(None, [*loops, self._examples]):
+            task.cancel()
+        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+        await self._collector.close()
+        self._cache.close()
+
+    def greet(self, greeting: Greeting) -> bool:
+        return self._pools[greeting.base].greet(greeting)
+
+    def deliver(self, base: str, session: str, events: bytes) -> bool:
+        return self._pools[base].deliver(session, events)
+
+    def _observe(self, base: str, stats: EngineStats) -> None:
+        self.metrics.observe(base, stats)
