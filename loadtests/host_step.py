@@ -18,7 +18,7 @@ from loadtests.local_engine import LocalEngine
 from loramux.engine.batch import Batch, StepOutput
 from loramux.jobs import Delta, Event, Failed, Job
 from loramux.parameters import GenerationParameters
-from loramux.serving.garbage import collect_rarely
+from loramux.serving.gc_tuning import collect_rarely
 
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 64, 128, 512
 AIM_SECONDS = 0.5e-3

@@ -8,7 +8,7 @@ from loramux.engine import engine as engine_module
 from loramux.engine.lora.spill import Spill
 from loramux.engine.model_runner import ModelRunner
 from loramux.engine.models import readout
-from loramux.engine.models.heads import Shell
+from loramux.engine.models.heads import HeadModel
 from loramux.engine.settings import EngineSettings
 from loramux.engine.transfer import SideStream
 from loramux.errors import StartupError
@@ -161,9 +161,9 @@ def test_a_prompt_is_scored_in_slices(engines, monkeypatch):
             calls = [engine.start("text-generation", text, **options) for text in TEXTS]
         return [call.result() for call in calls]
 
-    whole, rows, call = scored(), [], Shell.__call__
+    whole, rows, call = scored(), [], HeadModel.__call__
     monkeypatch.setattr(readout, "MAX_LOGITS", 7 * engine.base.heads["text-generation"].outputs(None))
-    monkeypatch.setattr(Shell, "__call__", lambda shell, x: rows.append(len(x)) or call(shell, x))
+    monkeypatch.setattr(HeadModel, "__call__", lambda shell, x: rows.append(len(x)) or call(shell, x))
     assert scored() == whole
     assert max(rows) == 7
 

@@ -12,7 +12,7 @@ from loramux.text.vocabulary import Vocabulary
 
 
 @dataclass(eq=False)
-class Edit:
+class LayerOverride:
     """What an adapter does to one layer M:  y = out_scale * (M(in_scale * x) + x downᵀ up) + shift.
 
     Or, with `parameters`, M run with those instead of its own; then the other terms are None.
@@ -55,14 +55,14 @@ class Adapter:
     """Its tensors are float32, and may be views of a mapped file."""
 
     traits: Traits = field(default_factory=Traits)
-    edits: dict[str, Edit] = field(default_factory=dict)  # by layer
+    overrides: dict[str, LayerOverride] = field(default_factory=dict)  # by layer
     prompt: Tensor | None = None  # [virtual tokens, embedding size]
     prefix: Tensor | None = None  # [layers, 2, virtual tokens, key heads, head size]
 
     def tensors(self) -> Iterator[Tensor]:
         yield from (tensor for tensor in (self.prompt, self.prefix) if tensor is not None)
-        for edit in self.edits.values():
-            yield from (edit.terms() | edit.parameters).values()
+        for override in self.overrides.values():
+            yield from (override.terms() | override.parameters).values()
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -54,7 +54,7 @@ def _head_by_tensors(base: Blueprint, tensors: dict[str, Tensor]) -> str | None:
 
 
 def refuse_untrained(draft: Draft, head: str) -> None:
-    saved = {f"{layer}.{name}" for layer, edit in draft.edits.items() for name in edit.parameters}
+    saved = {f"{layer}.{name}" for layer, override in draft.overrides.items() for name in override.parameters}
     projection = draft.heads[head].projection
     listed = any(f".{module}." in f".{projection}." for module in draft.config.names("modules_to_save"))
     if listed and f"{projection}.weight" not in saved:

@@ -1,4 +1,4 @@
-"""An adapter while it is being read. Whoever uses a tensor takes it, so that what is left can be refused."""
+"""An adapter while it is being read. Readers remove the tensors that they use, and any left over are refused."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from loramux.adapters import keys
-from loramux.adapters.adapter import Edit
+from loramux.adapters.adapter import LayerOverride
 from loramux.adapters.blueprint import Blueprint, HeadPlan, Layer
 from loramux.adapters.config import AdapterConfig
 from loramux.errors import InvalidAdapter
@@ -25,7 +25,7 @@ class Draft:
     ) -> None:
         self.base, self.heads, self.config, self.max_rank = base, heads, config, max_rank
         self.layers = dict(base.backbone)
-        self.edits: dict[str, Edit] = defaultdict(Edit)
+        self.overrides: dict[str, LayerOverride] = defaultdict(LayerOverride)
         self.prompt: Tensor | None = None
         self.prefix: Tensor | None = None
         self.notices: list[str] = []
@@ -92,13 +92,13 @@ class Draft:
 
     def parameter(self, layer: str, name: str) -> Tensor:
         """As the adapter saved it, or else as the base has it."""
-        saved = self.edits[layer].parameters if layer in self.edits else {}
+        saved = self.overrides[layer].parameters if layer in self.overrides else {}
         return saved[name] if name in saved else self.layers[layer].read(name)
 
     def sizes(self, layer: str) -> tuple[int, int]:
         """Inputs and outputs. A saved classifier or token table may differ in size from the base's."""
         found = self.layers[layer]
-        saved = self.edits[layer].parameters.get("weight") if layer in self.edits else None
+        saved = self.overrides[layer].parameters.get("weight") if layer in self.overrides else None
         rows, columns = found.shapes["weight"] if saved is None else saved.shape
         return (rows, columns) if found.kind == "embedding" else (columns, rows)
 

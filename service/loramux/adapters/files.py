@@ -21,7 +21,7 @@ _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def digest(folder: Path, names: Iterable[str]) -> str:
-    """Of those of these files that are there."""
+    """A hash of the named files that exist."""
     total = hashlib.sha256()
     for name in names:
         if (folder / name).exists():
@@ -41,7 +41,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         raise InvalidAdapter(
             f"{file.name} holds {len(tensors) or 'no'} tensors. Save the adapter again with `save_pretrained`."
         )
-    # A pickle can describe a huge tensor as a view of a few bytes. Tied tables are the honest case.
+    # A pickle can describe a huge tensor as a view of a few bytes. Tied tables are the legitimate case.
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) > 4 * file.stat().st_size:
         raise InvalidAdapter(f"{file.name} describes tensors far larger than the file.")
     for name, tensor in tensors.items():

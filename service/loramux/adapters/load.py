@@ -64,7 +64,7 @@ def load_adapter(
     model_config = read_json(folder / MODEL_CONFIG)
     traits = adapter.traits
     if head:
-        classes = len(adapter.edits[base.heads[head].projection].parameters["weight"])
+        classes = len(adapter.overrides[base.heads[head].projection].parameters["weight"])
         traits.labels, notice = classifier.choose_labels(base, head, classes, labels, model_config)
         traits.problem_type = classifier.problem_type(base, head, model_config)
         # PEFT's wrapper for question answering drops them, in training too.
@@ -117,12 +117,12 @@ def _short_name(model: str) -> str:
 
 def _does_nothing(draft: Draft) -> bool:
     changes = []
-    for edit in draft.edits.values():
-        if edit.down is not None and edit.up is not None:
-            changes.append(bool(edit.up.any() and edit.down.any()))
+    for override in draft.overrides.values():
+        if override.down is not None and override.up is not None:
+            changes.append(bool(override.up.any() and override.down.any()))
         changes += [
             not scale.allclose(torch.ones(()))
-            for scale in (edit.in_scale, edit.out_scale)
+            for scale in (override.in_scale, override.out_scale)
             if scale is not None
         ]
     return draft.prompt is None and draft.prefix is None and not any(changes)

@@ -17,7 +17,7 @@ def read_saved_layers(draft: Draft) -> None:
             elif name in projections:
                 shape[0] = None if role == "weight" else draft.sizes(name)[1]
             if layer.transposed and role == "weight":
-                draft.edits[name].parameters[role] = draft.take(name, role, *reversed(shape)).T
+                draft.overrides[name].parameters[role] = draft.take(name, role, *reversed(shape)).T
             else:
-                draft.edits[name].parameters[role] = draft.take(name, role, *shape)
+                draft.overrides[name].parameters[role] = draft.take(name, role, *shape)
     read_token_tables(draft)

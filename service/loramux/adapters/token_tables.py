@@ -22,7 +22,7 @@ class _Rows(NamedTuple):
 
 
 def read_token_tables(draft: Draft) -> None:
-    """Whole tables are already among the draft's edits."""
+    """Whole tables are already among the draft's overrides."""
     _share_saved_tables(draft)
     rows = _trained_rows(draft)
     _resize(draft, rows)
@@ -48,7 +48,7 @@ def _declares_ties(draft: Draft) -> bool:
 
 
 def _saved(draft: Draft, name: str) -> Tensor | None:
-    return draft.edits[name].parameters.get("weight") if name in draft.edits else None
+    return draft.overrides[name].parameters.get("weight") if name in draft.overrides else None
 
 
 def _share_saved_tables(draft: Draft) -> None:
@@ -70,11 +70,11 @@ def _share_saved_tables(draft: Draft) -> None:
     ]
     for name in _tables(draft):
         if (table := _saved(draft, name)) is not None and not changed(name, table):
-            del draft.edits[name].parameters["weight"]
+            del draft.overrides[name].parameters["weight"]
     shared = [name for name in _tied_tables(draft) if not is_copy(name)]
     loaded += [table for name in shared if (table := _saved(draft, name)) is not None]
     for name in shared if loaded else ():
-        draft.edits[name].parameters["weight"] = loaded[-1]
+        draft.overrides[name].parameters["weight"] = loaded[-1]
 
 
 def _trained_rows(draft: Draft) -> dict[str, _Rows]:
@@ -119,15 +119,15 @@ def _resize(draft: Draft, rows: dict[str, _Rows]) -> None:
             if origin not in resized:
                 table = draft.layers[origin].read("weight")
                 resized[origin] = _with_rows(table, count, table.mean(0))
-            draft.edits[name].parameters["weight"] = resized[origin]
+            draft.overrides[name].parameters["weight"] = resized[origin]
             # An encoder-decoder's `shared` only lends its table to the others.
             if name != draft.base.embeddings[0] or len(draft.base.embeddings) == 1:
                 _check_unsaved(draft, name, set(range(own, count)), rows.get(name))
         if "bias" in layer.shapes and len(bias := draft.parameter(name, "bias")) != count:
-            if "bias" in draft.edits[name].parameters:
+            if "bias" in draft.overrides[name].parameters:
                 raise InvalidAdapter(f"The bias of {name} has {len(bias)} entries, for {count} tokens.")
             fill = torch.zeros(()) if draft.base.tied else bias.mean()
-            draft.edits[name].parameters["bias"] = _with_rows(bias, count, fill)
+            draft.overrides[name].parameters["bias"] = _with_rows(bias, count, fill)
 
 
 def _check_unsaved(draft: Draft, name: str, added: set[int], trained: _Rows | None) -> None:
@@ -187,4 +187,4 @@ def _overlay(draft: Draft, rows: dict[str, _Rows]) -> None:
                     "`save_embedding_layers=True`."
                 )
             results[key] = table.index_copy(0, torch.tensor(indices), values)
-        draft.edits[name].parameters["weight"] = results[key]
+        draft.overrides[name].parameters["weight"] = results[key]

@@ -12,7 +12,7 @@ _TOKENS_PER_ANSWER = 64
 
 
 def estimate_tokens(job: Job) -> int:
-    """A parameter that is worked through for each input counts as its text does."""
+    """Parameters that are processed once for each input, such as `targets`, count too."""
     parameters, generation = job.parameters, generation_of(job.parameters)
     beside = sum(len(getattr(parameters, name, None) or ()) for name in ("targets", "ignore_labels"))
     if generation and generation.json_schema:

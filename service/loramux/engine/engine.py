@@ -1,4 +1,4 @@
-"""The engine's front: jobs come in from any thread, and one thread runs the steps and ends every job."""
+"""The engine's entry point. Jobs are submitted from any thread; one thread runs the steps and ends every job."""
 
 import contextlib
 import functools
@@ -83,7 +83,7 @@ class Engine:
             self._cache.acquire(request.owner, functools.partial(self._plan, request))
 
     def cancel(self, job_id: str) -> None:
-        """Frees the job's room at once, or during a long step dead jobs would get live ones refused."""
+        """Frees the job's share of the queue at once, so that cancelled jobs cannot fill it during a long step."""
         with self._lock:
             request = self._requests.get(job_id)
             if request is None or request.cancelled:
@@ -117,7 +117,7 @@ class Engine:
         )
 
     def check_health(self) -> None:
-        """Raises once the loop has died or stalled, by when every waiting job has been failed."""
+        """If the loop has died or stalled, fails every waiting job and raises."""
         since = self._busy_since
         if since is not None and time.monotonic() - since > self._settings.stall_seconds:
             self._stop(f"The engine stalled: a step took more than {self._settings.stall_seconds:g} seconds.")
@@ -178,7 +178,7 @@ class Engine:
         try:
             with torch.inference_mode():
                 while not self._stopped:
-                    self._turn()
+                    self._iterate()
         except BaseException:
             logger.exception("The engine's loop died.")
             self._stop("The engine failed, and is being replaced. Try again shortly.")
@@ -186,7 +186,7 @@ class Engine:
     def _load(self, fetch: Fetch) -> BaseInfo:
         settings = self._settings
         checkpoint = locate(settings.model, settings.revision)
-        # It reads every weight, so it runs meanwhile.
+        # Hashing reads every weight, so it runs while the model loads.
         fingerprint = self._admitters.submit(checkpoint.fingerprint)
         base = load_base(checkpoint, settings)
         backend, form = base.backend, base.batch_format(settings.kv_page_tokens)
@@ -226,7 +226,7 @@ class Engine:
             base.weight_bytes, labels, model.attention_shape, model.embedding_window,
         )  # fmt: skip
 
-    def _turn(self) -> None:
+    def _iterate(self) -> None:
         self._busy_since = time.monotonic()
         self._read_inbox()
         progress = self._steps.step()
@@ -315,7 +315,7 @@ class Engine:
 
 
 def _compute_with(threads: int) -> None:
-    """For the calling thread. torch sets a thread's count on first use, so that must have happened."""
+    """Sets the calling thread's count. torch overwrites it on a thread's first use, so that is triggered first."""
     torch.get_num_threads()
     torch.set_num_threads(threads)
 

@@ -19,7 +19,7 @@ class _Tenant:
 
 
 class FairPool:
-    """The tenant that has had the least time goes next. One that was idle saves nothing up.
+    """The tenant that has had the least time goes next. Idle time earns no credit.
 
     None has more than `most_each` threads at once, so work that hangs holds up only its own tenant.
     """
@@ -84,7 +84,7 @@ class FairPool:
         return min(waiting, key=lambda tenant: tenant.served, default=None)
 
     def _forget_idle(self) -> None:
-        """An idle tenant is kept while it is ahead of others that work, or pausing would clear its debt."""
+        """An idle tenant is kept while it has used more than the busy ones, so that pausing cannot reset its count."""
         busy = {name for name, tenant in self._tenants.items() if tenant.queue or tenant.running}
         self._tenants = {
             name: tenant

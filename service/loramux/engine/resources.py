@@ -83,7 +83,7 @@ def choose_quantization(
 
 
 def best_on_gpu(sizes: dict[str, float], share: float, int8_is_faster: bool) -> str:
-    """By the bytes of each form and of the base's share of the card, so that like replicas choose alike.
+    """By the bytes of each form and of the base's share of the card, so that equal replicas make the same choice.
 
     8-bit weights halve what a decode step reads. They only add work to other steps, and to a small model's.
     """

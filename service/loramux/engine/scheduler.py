@@ -1,7 +1,7 @@
 """What runs in the next step. Integers only: tokens, KV pages and bytes of adapter memory.
 
 Tenants share by weight. Each has a count of the tokens that it was served, divided by its weight, and the waiting
-tenant with the lowest count goes next. One that was idle starts from the current count, so it saves nothing up.
+tenant with the lowest count goes next. One that was idle starts from the current count, so idle time earns no credit.
 
 A sequence goes from `waiting` to `ready` when it is chosen and its adapter is pinned, by way of `loading` if that
 is not resident. Then it is `running`.
@@ -83,7 +83,7 @@ class Scheduler:
         return chunks
 
     def advance(self, chunk: Chunk) -> None:
-        """Its step was launched. That step holds the adapter, so the pin can go."""
+        """Called when the chunk's step is launched. The step holds the adapter's memory, so it can be unpinned."""
         sequence = chunk.sequence
         sequence.computed, sequence.launched = sequence.computed + chunk.tokens, True
         self._stop(self._tenants[sequence.request.job.tenant], sequence)
@@ -202,7 +202,7 @@ class Scheduler:
         return {sequence.request.owner for sequence in tenant.running}
 
     def _take_adapter(self, tenant: _Tenant, owner: Owner) -> None:
-        """Its sequences wait again, at the front of the queue."""
+        """Unpins the adapter, and moves its sequences to the front of the waiting queue."""
         sequences = self._take_out(
             tenant, lambda s: s.adapter_slot != NO_ADAPTER and s.request.owner == owner
         )
@@ -211,7 +211,7 @@ class Scheduler:
         tenant.waiting.extendleft(reversed(sequences))
 
     def _take_out(self, tenant: _Tenant, chosen: Callable[[Sequence], bool]) -> list[Sequence]:
-        """From the tenant's queues."""
+        """Removes the sequences from the tenant's queues."""
         taken: list[Sequence] = []
         for queue in (tenant.ready, *tenant.loading.values(), tenant.waiting):
             sequences = list(queue)
@@ -222,7 +222,7 @@ class Scheduler:
         return taken
 
     def _forget_idle(self) -> None:
-        """An idle tenant is kept while it is ahead of others that work, or pausing would clear its debt."""
+        """An idle tenant is kept while it has used more than the busy ones, so that pausing cannot reset its count."""
         busy = self.busy
         self._tenants = {
             name: tenant
@@ -250,7 +250,7 @@ class PagedScheduler(Scheduler):
                 self._grow(sequence)
         for tenant in self._turns(lambda tenant: tenant.backlog() < self._step_tokens):
             if not self._admit(tenant):
-                break  # Letting others pass would starve a long prompt.
+                break  # Admitting shorter prompts first would starve a long one.
 
         chunks: list[Chunk] = []
         prefilling = []
@@ -336,7 +336,7 @@ class PagedScheduler(Scheduler):
         return True
 
     def _preempt(self, tenant: _Tenant, sequence: Sequence) -> None:
-        """It keeps its pin."""
+        """The sequence keeps its adapter pinned."""
         tenant.served -= max(sequence.remaining - 1, 0) / tenant.weight  # charged at admission, and not run
         self._stop(tenant, sequence)
         tenant.ready.appendleft(sequence)

@@ -39,7 +39,7 @@ class Limits:
 def choose_limits(base: Base, settings: EngineSettings) -> Limits:
     """Called once the weights are loaded."""
     on_gpu, encoder = base.backend.on_gpu, base.backbone.shape is Shape.ENCODER
-    # On a CPU, larger steps are hardly more efficient, and a newcomer waits for two of them.
+    # On a CPU, larger steps are hardly more efficient, and a new request waits for two of them.
     step_tokens = settings.max_batch_tokens or (_GPU_STEP_TOKENS if on_gpu else 256 if encoder else 192)
     sequences = settings.max_sequences or (_GPU_SEQUENCES if on_gpu else 64)
     free = resources.free_bytes(settings, base.backend)

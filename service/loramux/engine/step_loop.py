@@ -120,7 +120,7 @@ class StepLoop:
         return _Launched(chunks, batch, running, started, overlaps)
 
     def _complete(self, chunks: list[Chunk], launched: _Launched | LoramuxError) -> None:
-        """A step that failed is halved until the failure has an owner, so that nobody else pays for it."""
+        """A failed step is split in half and run again until the failing request is found. Only that one fails."""
         if isinstance(launched, _Launched):
             self._record(launched)
             return

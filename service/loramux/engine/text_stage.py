@@ -1,7 +1,6 @@
 """Where a request's text is worked on: tokenizing, templates and schemas before its steps, and its answer after.
 
-A tenant has one thread at a time, so however much it sends, it takes one core from the steps and no thread from
-another tenant.
+A tenant uses one thread at a time. So it can take at most one core from the steps, and cannot block another tenant.
 """
 
 import functools
@@ -15,7 +14,7 @@ from loramux.engine.sequence import Request
 from loramux.text.abandonment import has_ended, stop_if_abandoned
 
 T = TypeVar("T")
-Work = Generator[None, None, T]  # It yields wherever it can be set aside or dropped.
+Work = Generator[None, None, T]  # yields at each point where it can be paused or cancelled
 
 _THREADS = 8
 _TURN_SECONDS = 0.02
@@ -28,7 +27,7 @@ class TextStage:
     def run(
         self, request: Request, work: Work[T], then: Callable[[T | Exception], None], quick: bool
     ) -> None:
-        """Calls `then` once, even if the request has ended. `quick` work is done here and now."""
+        """Calls `then` once, even if the request has ended. `quick` work runs on the calling thread."""
         if quick:
             self._take_turn(request, work, then, math.inf)
         else:

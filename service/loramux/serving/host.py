@@ -29,8 +29,8 @@ from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
-COALESCE_SECONDS = 0.04  # a stream's later tokens wait this long for company; nothing else waits
-_GREETING_SECONDS = 3.0  # a session this new may be unknown to its gateway only because the greeting is slow
+COALESCE_SECONDS = 0.04  # after a stream's first token, its tokens are batched for up to this long
+_GREETING_SECONDS = 3.0  # how long a gateway may take to receive a new session's greeting
 
 
 class Engine(Protocol):

@@ -162,7 +162,7 @@ class _Child:
 
     def stop(self, seconds: float) -> None:
         if self.stop_by is not None:
-            # `timeout` and `make` pass on a signal that the whole group has just had, which is no second.
+            # `timeout` and `make` repeat a signal that the whole group has just had. A repeat is ignored.
             if self.stop_by - time.monotonic() < seconds - 1:
                 raise _Stopped
             return
@@ -176,7 +176,7 @@ class _Child:
         raise StartupError(f"{reason} (Logs are in {self._folder}.)")
 
     def lines(self) -> Iterator[bytes]:
-        """Log lines, until the driver has ended or overstayed."""
+        """Log lines, until the driver has ended or its time to stop has passed."""
         while self.stop_by is None or time.monotonic() < self.stop_by:
             line, whole, rest = self._unread.partition(b"\n")
             if whole:

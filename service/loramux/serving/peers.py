@@ -32,7 +32,7 @@ _exposed: tuple[Any, asyncio.AbstractEventLoop] | None = None
 
 
 def _invoke(_actor: Any, method: str, *arguments: Any) -> Any:
-    """Runs on Ray's own thread. Waiting for a busy loop makes callers gather more into their next call."""
+    """Runs on Ray's thread, and blocks until the event loop has run the method. Callers batch more meanwhile."""
     assert _exposed is not None
     target, loop = _exposed
     reply: Future[Any] = Future()
@@ -74,7 +74,7 @@ class ServeFleet:
         self._broadcasts: set[asyncio.Task[None]] = set()
 
     def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
-        # Replicas answer by greeting, not through the broadcast, so a frozen one hides no other.
+        # Replicas answer by greeting, not through the broadcast, so a frozen replica does not delay the others.
         task = asyncio.create_task(self._broadcast(gateway_id, gateway, sessions))
         self._broadcasts.add(task)
         task.add_done_callback(self._broadcasts.discard)

@@ -18,7 +18,7 @@ from loramux.engine.settings import EngineSettings
 from loramux.errors import LoramuxError
 from loramux.gateway.wire import Peer, Trial
 from loramux.logs import lifecycle
-from loramux.serving.garbage import collect_rarely
+from loramux.serving.gc_tuning import collect_rarely
 from loramux.serving.host import Engine, EngineHost
 from loramux.serving.peers import ReplicaPeer, ServeFleet
 from loramux.serving.scaling import LOAD_METRIC

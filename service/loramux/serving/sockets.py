@@ -40,7 +40,7 @@ def listen(host: str, port: int, setting: str, share: bool = False) -> socket.so
 
 @contextlib.contextmanager
 def keeping_off_ipv6(host: str, port: int) -> Iterator[None]:
-    """Given 0.0.0.0, gRPC listens on every IPv6 address too, unless it finds that port taken. This takes it."""
+    """Holds the IPv6 port while gRPC binds. Given 0.0.0.0, gRPC would listen on every IPv6 address too."""
     with contextlib.ExitStack() as stack:
         if host == "0.0.0.0":
             with contextlib.suppress(OSError):  # There is no IPv6, or the port is taken already.

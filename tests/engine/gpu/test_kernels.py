@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from loramux.adapters.adapter import Adapter, Edit
+from loramux.adapters.adapter import Adapter, LayerOverride
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.backend import choose_backend
 from loramux.engine.batch import BatchFormat, batch_of_texts
@@ -65,9 +65,11 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=limit)
 
 
-def resident(backend, edits):
+def resident(backend, overrides):
     """Between two runs of NaN, which any read outside the adapter would spread."""
-    flat = flatten(Adapter(edits=edits), {name: row for row, name in enumerate("abc")}, backend.dtype, False)
+    flat = flatten(
+        Adapter(overrides=overrides), {name: row for row, name in enumerate("abc")}, backend.dtype, False
+    )
     guard = torch.full((1 << 16,), 255, dtype=torch.uint8)
     memory = torch.cat([guard, flat.buffer, guard]).to(backend.device)
     return FlatAdapter(flat.spec, memory[len(guard) : -len(guard)])
@@ -82,16 +84,18 @@ def test_each_row_gets_its_own_adapters_terms(backend):
 
         scale, shift = torch.rand(outputs) + 0.5, torch.randn(outputs)
         whole = {"weight": normal(backend, draw.randint(1, outputs), inputs)}
-        edits = [
-            Edit(**low_rank(1)),
-            Edit(**low_rank(draw.choice([5, 17, 36]))),
-            Edit(**low_rank(16), out_scale=scale, shift=shift),
-            Edit(shift=shift),
-            Edit(parameters=whole | {"bias": torch.randn(len(whole["weight"]))}),
-            Edit(parameters=whole),
+        overrides = [
+            LayerOverride(**low_rank(1)),
+            LayerOverride(**low_rank(draw.choice([5, 17, 36]))),
+            LayerOverride(**low_rank(16), out_scale=scale, shift=shift),
+            LayerOverride(shift=shift),
+            LayerOverride(parameters=whole | {"bias": torch.randn(len(whole["weight"]))}),
+            LayerOverride(parameters=whole),
         ]
-        terms = {resident(backend, {"b": edit}): edit for edit in edits}
-        owners = draw.sample([*terms, None, resident(backend, {"a": Edit(**low_rank(3))})], len(terms) + 2)
+        terms = {resident(backend, {"b": override}): override for override in overrides}
+        owners = draw.sample(
+            [*terms, None, resident(backend, {"a": LayerOverride(**low_rank(3))})], len(terms) + 2
+        )
         edges = list(accumulate((draw.choice([1, 1, 2, 19]) for _ in owners), initial=0))
         repeat = draw.choice([1, 3])  # rows for each unit
         x, y = normal(backend, edges[-1], repeat, inputs), normal(backend, edges[-1], repeat, outputs)
@@ -100,13 +104,13 @@ def test_each_row_gets_its_own_adapters_terms(backend):
         backend.inputs.send()
         planned.add(1, on(backend, x), actual)
         for start, stop, adapter in runs:
-            edit, given, expected = terms.get(adapter, Edit()), x[start:stop], y[start:stop]
-            if edit.parameters:
-                expected = F.linear(given, **edit.parameters)
-            if edit.down is not None:
-                expected = expected + given @ edit.down.T @ edit.up
-            expected = expected * (1 if edit.out_scale is None else scale) + (
-                0 if edit.shift is None else shift
+            override, given, expected = terms.get(adapter, LayerOverride()), x[start:stop], y[start:stop]
+            if override.parameters:
+                expected = F.linear(given, **override.parameters)
+            if override.down is not None:
+                expected = expected + given @ override.down.T @ override.up
+            expected = expected * (1 if override.out_scale is None else scale) + (
+                0 if override.shift is None else shift
             )
             assert_near(actual[start:stop, :, : expected.shape[-1]], expected)
 
@@ -119,8 +123,8 @@ def test_each_row_gets_its_own_adapters_norm(backend):
         whole = {"weight": own_weight} | ({"bias": own_bias} if centered else {})
         owners = [
             None,
-            resident(backend, {"c": Edit(parameters=whole)}),
-            resident(backend, {"c": Edit(shift=weight)}),
+            resident(backend, {"c": LayerOverride(parameters=whole)}),
+            resident(backend, {"c": LayerOverride(shift=weight)}),
         ]
         x = normal(backend, 3, 2, size)
         norm = NormWeights(2, on(backend, weight), on(backend, bias), 1e-5, centered)

@@ -1,7 +1,7 @@
 """One module for each PEFT method, named after its `peft_type` in lower case. Adding the file adds the method.
 
 A module has `SETTINGS`, the keys of adapter_config.json that it honours or knows to be harmless, and
-`read(draft)`, which takes its tensors from the draft and turns them into edits, a prompt or a prefix.
+`read(draft)`, which takes its tensors from the draft and turns them into overrides, a prompt or a prefix.
 """
 
 import importlib

@@ -24,4 +24,4 @@ def read(draft: Draft) -> None:
         up = draft.take(name, "lora_B", outputs, rank, may_be_empty=True)
         if rank:  # PEFT divides by the rank before pruning.
             scale = (alpha if alpha > 0 else rank) / (first_rank + 1e-5)
-            draft.edits[name].down, draft.edits[name].up = down, up.T * values * scale
+            draft.overrides[name].down, draft.overrides[name].up = down, up.T * values * scale

@@ -10,6 +10,6 @@ def read(draft: Draft) -> None:
         draft.linear(name)
         inputs, outputs = draft.sizes(name)
         if draft.shape(name, "ia3_l") == (1, inputs):
-            draft.edits[name].in_scale = draft.take(name, "ia3_l", 1, inputs).flatten()
+            draft.overrides[name].in_scale = draft.take(name, "ia3_l", 1, inputs).flatten()
         else:
-            draft.edits[name].out_scale = draft.take(name, "ia3_l", outputs, 1).flatten()
+            draft.overrides[name].out_scale = draft.take(name, "ia3_l", outputs, 1).flatten()

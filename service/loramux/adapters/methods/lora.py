@@ -33,10 +33,10 @@ def read(draft: Draft) -> None:
             )
         alpha = config.number_for(draft.saved_names[name], "alpha_pattern", "lora_alpha", 8)
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora", bool) else rank)
-        edit = draft.edits[name]
-        edit.down, edit.up = down, draft.take(name, roles[1], outputs, rank).T * scale
+        override = draft.overrides[name]
+        override.down, override.up = down, draft.take(name, roles[1], outputs, rank).T * scale
         if config.get("lora_bias", bool) and draft.has(name, "lora_B.bias"):
-            edit.shift = draft.take(name, "lora_B.bias", outputs) * scale
+            override.shift = draft.take(name, "lora_B.bias", outputs) * scale
         if config.get("use_dora", bool):
             _rescale_to_magnitude(draft, name)
 
@@ -59,13 +59,15 @@ def refuse_changed_base(draft: Draft) -> None:
 
 def _rescale_to_magnitude(draft: Draft, name: str) -> None:
     """DoRA gives each row of W + BA a trained length. The layer's bias is not rescaled."""
-    edit, layer = draft.edits[name], draft.layers[name]
-    assert edit.down is not None and edit.up is not None
+    override, layer = draft.overrides[name], draft.layers[name]
+    assert override.down is not None and override.up is not None
     weight = draft.parameter(name, "weight")
-    lengths = ((weight.T if layer.kind == "embedding" else weight) + edit.up.T @ edit.down).norm(dim=1)
-    edit.out_scale = draft.take(name, "lora_magnitude_vector", len(lengths)) / lengths
-    if edit.shift is not None:
-        edit.shift = edit.shift * edit.out_scale
+    lengths = ((weight.T if layer.kind == "embedding" else weight) + override.up.T @ override.down).norm(
+        dim=1
+    )
+    override.out_scale = draft.take(name, "lora_magnitude_vector", len(lengths)) / lengths
+    if override.shift is not None:
+        override.shift = override.shift * override.out_scale
     if "bias" in layer.shapes:
-        unscaled = draft.parameter(name, "bias") * (1 - edit.out_scale)
-        edit.shift = unscaled if edit.shift is None else edit.shift + unscaled
+        unscaled = draft.parameter(name, "bias") * (1 - override.out_scale)
+        override.shift = unscaled if override.shift is None else override.shift + unscaled

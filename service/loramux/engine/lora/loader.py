@@ -16,7 +16,7 @@ from loramux.engine.planning import Planner
 from loramux.errors import InvalidAdapter
 from loramux.jobs import AdapterReport
 
-# Given a tenant and a digest, lends a folder of that adapter's files.
+# Given a tenant and a digest, yields a temporary folder of that adapter's files.
 Fetch = Callable[[str, str], AbstractContextManager[Path]]
 
 

@@ -25,7 +25,7 @@ class _Record(NamedTuple):
 
 
 class Spill:
-    """Safe on any thread. Only `add` never waits for the disk."""
+    """Safe on any thread. Every method but `add` may wait for the disk."""
 
     def __init__(self, memory_bytes: int, disk_bytes: int, pinned: bool) -> None:
         self._memory_bytes, self._disk_bytes, self._pinned = memory_bytes, disk_bytes, pinned
@@ -36,7 +36,7 @@ class Spill:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - open until `close`
         self._records: dict[Owner, _Record] = {}
         self._end = 0
-        self._disk_lock = threading.Lock()  # taken before the other
+        self._disk_lock = threading.Lock()  # acquired first, when both locks are held
 
     def add(self, owner: Owner, adapter: FlatAdapter) -> None:
         """`trim` must follow."""

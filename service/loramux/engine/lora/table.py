@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loramux.adapters.adapter import Adapter, Edit, Traits, is_finite
+from loramux.adapters.adapter import Adapter, LayerOverride, Traits, is_finite
 from loramux.errors import InvalidAdapter
 
 ALIGNMENT = 64  # bytes. Offsets count in these, and are 0 for a term that is absent.
@@ -57,7 +57,7 @@ class AdapterSpec:
     scaled_inputs: int
     replaced: int
     # What the table does not hold:
-    overrides: dict[str, dict[str, Place]]  # by layer, then by term or parameter
+    hooked: dict[str, dict[str, Place]]  # by layer, then by term or parameter
     prompt: Place | None
     prefix: Place | None
 
@@ -67,7 +67,7 @@ class FlatAdapter:
     spec: AdapterSpec
     buffer: Tensor  # [nbytes] of uint8
     address: int = field(init=False)
-    _edits: dict[int, Edit] = field(init=False, default_factory=dict)
+    _overrides: dict[int, LayerOverride] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.address = self.buffer.data_ptr()
@@ -77,9 +77,9 @@ class FlatAdapter:
         size = math.prod(place.shape) * place.dtype.itemsize
         return self.buffer[start : start + size].view(place.dtype).view(place.shape)
 
-    def edit(self, layer: int, inputs: int, outputs: int) -> Edit:
+    def table_override(self, layer: int, inputs: int, outputs: int) -> LayerOverride:
         """A row of the table, as views of the buffer. A norm has no inputs, and a weight of one dimension."""
-        if layer not in self._edits:
+        if layer not in self._overrides:
             entry = self.spec.table[layer].tolist()
             rank, outputs = entry[Column.RANK], entry[Column.OUTPUTS] or outputs
             shapes: dict[str, tuple[int, ...]] = {
@@ -89,22 +89,22 @@ class FlatAdapter:
                 "out_scale": (outputs,),
             }
             shapes |= {"shift": (outputs,), "weight": (outputs, inputs) if inputs else (outputs,)}
-            self._edits[layer] = self._as_edit(
+            self._overrides[layer] = self._as_override(
                 {
                     role: Place(offset, shape, _stored_type(role, self.spec.dtype))
                     for role, shape in shapes.items()
                     if (offset := entry[Column[role.upper()]])
                 }
             )
-        return self._edits[layer]
+        return self._overrides[layer]
 
-    def override(self, layer: str) -> Edit:
-        return self._as_edit(self.spec.overrides[layer])
+    def hooked_override(self, layer: str) -> LayerOverride:
+        return self._as_override(self.spec.hooked[layer])
 
-    def _as_edit(self, places: dict[str, Place]) -> Edit:
+    def _as_override(self, places: dict[str, Place]) -> LayerOverride:
         tensors = {role: self.read(place) for role, place in places.items()}
         terms = {role: tensors.pop(role) for role in ("down", "up", *_FLOAT32_TERMS) if role in tensors}
-        return Edit(**terms, parameters=tensors)
+        return LayerOverride(**terms, parameters=tensors)
 
 
 class Run(NamedTuple):
@@ -147,11 +147,11 @@ def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pin
             end += _units(tensor.numel() * places[tensor].dtype.itemsize)
         return places[tensor]
 
-    overrides = {}
-    for name, edit in adapter.edits.items():
-        terms = edit.terms() | edit.parameters
+    hooked = {}
+    for name, override in adapter.overrides.items():
+        terms = override.terms() | override.parameters
         if name not in layers:
-            overrides[name] = {role: place(role, tensor) for role, tensor in terms.items()}
+            hooked[name] = {role: place(role, tensor) for role, tensor in terms.items()}
             continue
         entry = table[layers[name]]
         for role, tensor in terms.items():
@@ -162,7 +162,7 @@ def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pin
 
     spec = AdapterSpec(
         adapter.traits, end * ALIGNMENT, dtype, table, _bits(table.max(1)), _bits(table[:, Column.IN_SCALE]),
-        _bits(table[:, Column.WEIGHT]), overrides, prompt, prefix,
+        _bits(table[:, Column.WEIGHT]), hooked, prompt, prefix,
     )  # fmt: skip
     flat = FlatAdapter(spec, torch.empty(spec.nbytes, dtype=torch.uint8, pin_memory=pinned))
     flat.read(Place(0, table.shape, torch.int32)).copy_(torch.from_numpy(table))

@@ -67,7 +67,7 @@ class Backbone:
         """Lets go of what is kept from one step to the next."""
 
     def _check_segments(self, batch: Batch) -> None:
-        if self.segments > 1 and batch.segment_ids.max() >= self.segments:  # It would end the CUDA context.
+        if self.segments > 1 and batch.segment_ids.max() >= self.segments:  # fatal on CUDA, for every tenant
             raise ValueError(f"The tokenizer gave a segment id that the model lacks: it has {self.segments}.")
 
     def _left_in_float(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Steps of a padded family. Generations of a like length form a cohort, which they join and leave at any step."""
+"""Steps of a padded family. Generations of similar length form a cohort, which they join and leave at any step."""
 
 import functools
 from collections import defaultdict

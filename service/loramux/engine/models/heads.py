@@ -47,7 +47,7 @@ _MODEL_CLASSES = {
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
-class Shell:
+class HeadModel:
     """A model for a task, whose backbone is a stub."""
 
     def __init__(self, model: Any, shape: Shape) -> None:
@@ -77,7 +77,7 @@ class Shell:
 
 @dataclass
 class Head:
-    shell: Shell
+    shell: HeadModel
     layers: Layers
     projection: str
     untrained: frozenset[str]
@@ -99,7 +99,7 @@ class Head:
 
 
 class _Outputs(tuple[Any, ...]):
-    """Stands for any of transformers' output classes."""
+    """Stands in for any of transformers' output classes."""
 
     def __getattr__(self, name: str) -> Any:
         return {"last_hidden_state": self[0], "pooler_output": self[1]}.get(name)
@@ -173,7 +173,7 @@ def _load_head(
     output = model.get_output_embeddings() if vocabulary else None
     tied = output is not None and output.weight is model.get_input_embeddings().weight
     rows, expected = _run_whole(model, kind, backbone.shape, ids)
-    shell = Shell(model, backbone.shape)
+    shell = HeadModel(model, backbone.shape)
 
     names = {module: name for name, module in model.named_modules() if not any(module.children())}
     projection = names[output or [module for module in names if isinstance(module, nn.Linear)][-1]]
@@ -237,7 +237,7 @@ def _logits(outputs: Any) -> Tensor:
 
 @contextmanager
 def _recorded(module: nn.Module) -> Iterator[list[tuple[Any, Any]]]:
-    """The arguments and the result of each call meanwhile."""
+    """Records the arguments and the result of each call while it is open."""
     calls: list[tuple[Any, Any]] = []
     with module.register_forward_hook(lambda _, args, result: calls.append((args, result))):
         yield calls

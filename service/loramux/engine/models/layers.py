@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from loramux.engine.backend import Backend
 from loramux.engine.kernels.stack import NormWeights, Projection
 from loramux.engine.kernels.twins.terms import AdapterTerms
-from loramux.engine.lora.overrides import overridden
+from loramux.engine.lora.hooks import overridden
 from loramux.engine.lora.table import Run
 from loramux.engine.quant.matrix import Matrix
 
@@ -143,7 +143,7 @@ class NarrowEmbedding(nn.Embedding):
 
 
 def is_plain_norm(module: nn.Module) -> bool:
-    """Other families' classes of a like name differ: Gemma's adds 1 to the weight."""
+    """Other families' classes with similar names differ: Gemma's adds 1 to the weight."""
     if type(module) is nn.LayerNorm:
         return module.elementwise_affine and len(module.normalized_shape) == 1
     rms = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "T5LayerNorm", "MT5LayerNorm")

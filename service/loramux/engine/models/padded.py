@@ -132,7 +132,7 @@ class PaddedModel(Backbone):
         layer = self.layers[name]
         if isinstance(layer, Linear | Norm):
             return bool(adapter.spec.changed >> layer.row & 1)
-        return name in adapter.spec.overrides
+        return name in adapter.spec.hooked
 
     def _probe(self, rows: list[Row]) -> list[Tensor]:
         """Reads the rows, and learns from how each layer is called whether adapters can change it."""

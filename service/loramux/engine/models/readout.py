@@ -61,7 +61,7 @@ class _Group:
             if isinstance(reduce, TopTokens)
             else [id for one in slices for id in one.next_ids]
         )
-        if head and ids and max(ids) >= head.outputs(slices[0].adapter):  # It would end the CUDA context.
+        if head and ids and max(ids) >= head.outputs(slices[0].adapter):  # fatal on CUDA, for every tenant
             raise ValueError(f"Token {max(ids)} is not among the head's outputs.")
         self._ids = context.backend.inputs.add(np.array(ids)) if ids else None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch
 from loramux.engine.kernels.cpu.blocks import fuse
-from loramux.engine.kernels.cpu.library import Library
+from loramux.engine.kernels.cpu.library import KernelLibrary
 from loramux.engine.kernels.cpu.matrices import CpuFloat, CpuInt8
 from loramux.engine.kernels.cpu.operations import CpuAttention, CpuTerms, normalize
 from loramux.engine.kernels.stack import FusedBlocks, NormWeights, Stack
@@ -20,7 +20,7 @@ from loramux.engine.transfer import Inputs
 
 
 class CpuKernels(Kernels):
-    def __init__(self, inputs: Inputs, library: Library) -> None:
+    def __init__(self, inputs: Inputs, library: KernelLibrary) -> None:
         super().__init__(inputs)
         self.name, self._library = library.name, library
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch
-from loramux.engine.kernels.cpu.library import Library, Struct, address_of, check
+from loramux.engine.kernels.cpu.library import KernelLibrary, Struct, address_of, check
 from loramux.engine.kernels.cpu.matrices import CpuFloat, CpuInt8
 from loramux.engine.kernels.cpu.operations import norm_struct, require_floats, sequences_struct
 from loramux.engine.kernels.stack import Block, FusedBlocks, Projection, Stack
@@ -19,7 +19,7 @@ from loramux.engine.lora.table import Run, addresses_of
 _MIN_GROUP_ROWS = 40
 
 
-def fuse(stack: Stack, library: Library) -> FusedBlocks | None:
+def fuse(stack: Stack, library: KernelLibrary) -> FusedBlocks | None:
     """A decoder's norms must come first, and an encoder's last."""
     projections = [one for block in stack.blocks for one in (*block.qkv, block.out, *block.up, block.down)]
     if stack.causal != bool(stack.final_norm) or not all(
@@ -32,7 +32,7 @@ def fuse(stack: Stack, library: Library) -> FusedBlocks | None:
 class CpuBlocks:
     unscalable = 0
 
-    def __init__(self, stack: Stack, library: Library) -> None:
+    def __init__(self, stack: Stack, library: KernelLibrary) -> None:
         self._library, self._hidden = library, stack.blocks[0].down.outputs
         self._kv_cache: KvCache | None = None
         blocks = Struct(*(field for block in stack.blocks for field in _block_fields(block)))

@@ -20,7 +20,7 @@ _BUILDS = {
 _LETTERS: dict[str, Any] = {"p": c_void_p, "i": c_int64}
 
 
-class Library:
+class KernelLibrary:
     def __init__(self, name: str, path: str) -> None:
         library = ctypes.CDLL(path)
 
@@ -68,7 +68,7 @@ def check(status: int) -> None:
 
 
 @functools.cache
-def available() -> dict[str, Library]:
+def available() -> dict[str, KernelLibrary]:
     """The builds that are installed and that this processor runs, best first."""
     features = torch.cpu.get_capabilities()
     found = {}
@@ -77,5 +77,5 @@ def available() -> dict[str, Library]:
         if spec and spec.origin and all(features.get(feature) for feature in needs):
             if name == "amx" and not ctypes.CDLL(spec.origin).request_tiles():
                 continue
-            found[name] = Library(name, spec.origin)
+            found[name] = KernelLibrary(name, spec.origin)
     return found

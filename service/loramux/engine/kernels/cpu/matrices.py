@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loramux.engine.kernels.cpu.library import Library, Struct, address_of, check
+from loramux.engine.kernels.cpu.library import KernelLibrary, Struct, address_of, check
 from loramux.engine.kernels.cpu.operations import require_floats
 from loramux.engine.quant.int8 import FLOAT_COLUMNS, Int8Matrix
 from loramux.engine.quant.matrix import FloatMatrix
@@ -17,7 +17,7 @@ _BELL_SPAN = 6.0  # the range of some hundreds of normal draws, in standard devi
 class CpuFloat(FloatMatrix):
     """On float_linear.h."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, library: Library) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, library: KernelLibrary) -> None:
         super().__init__(weight, bias)
         self._linear = library.float_linear
 
@@ -38,7 +38,7 @@ class CpuInt8(Int8Matrix):
         weight: Tensor,
         bias: Tensor | None,
         columns: Tensor,
-        library: Library,
+        library: KernelLibrary,
         sample: Tensor | None = None,
     ) -> None:
         assert len(columns) <= FLOAT_COLUMNS

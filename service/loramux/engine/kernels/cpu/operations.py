@@ -6,7 +6,7 @@ from torch import Tensor
 
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch
-from loramux.engine.kernels.cpu.library import Library, Struct, address_of, check
+from loramux.engine.kernels.cpu.library import KernelLibrary, Struct, address_of, check
 from loramux.engine.kernels.stack import NormWeights
 from loramux.engine.kernels.twins.terms import AdapterTerms
 from loramux.engine.lora.table import Run, addresses_of
@@ -28,7 +28,7 @@ def require_floats(x: Tensor, columns: int) -> None:
 
 
 def normalize(
-    library: Library, norm: NormWeights, x: Tensor, adapters: np.ndarray | None, repeat: int
+    library: KernelLibrary, norm: NormWeights, x: Tensor, adapters: np.ndarray | None, repeat: int
 ) -> Tensor:
     require_floats(x, len(norm.weight))
     y, described = torch.empty_like(x), norm_struct(norm)
@@ -40,7 +40,7 @@ def normalize(
 class CpuTerms(AdapterTerms):
     """On adapters.h."""
 
-    def __init__(self, runs: list[Run], library: Library) -> None:
+    def __init__(self, runs: list[Run], library: KernelLibrary) -> None:
         super().__init__(runs)
         self._library = library
         self._addresses = {1: addresses_of(runs)}  # of each row's adapter, by the rows in a unit
@@ -59,7 +59,7 @@ class CpuTerms(AdapterTerms):
 class CpuAttention:
     """On attention.h."""
 
-    def __init__(self, batch: Batch, kv_cache: KvCache | None, library: Library) -> None:
+    def __init__(self, batch: Batch, kv_cache: KvCache | None, library: KernelLibrary) -> None:
         self._sequences, self._attend = sequences_struct(batch, kv_cache), library.attend
         self._kv_cache, self._new_slots = kv_cache, torch.from_numpy(batch.kv_slots).long()
 

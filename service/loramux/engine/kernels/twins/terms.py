@@ -43,7 +43,7 @@ class AdapterTerms:
         if self._scaled_inputs >> layer & 1:
             x = x.clone(memory_format=torch.contiguous_format)
             for adapter, (rows,) in self._each(layer, x):
-                if (scale := adapter.edit(layer, x.shape[-1], outputs).in_scale) is not None:
+                if (scale := adapter.table_override(layer, x.shape[-1], outputs).in_scale) is not None:
                     rows.mul_(scale)
         return x
 
@@ -53,25 +53,25 @@ class AdapterTerms:
         Both are contiguous.
         """
         for adapter, (given, rows) in self._each(layer, x, y):
-            edit = adapter.edit(layer, x.shape[-1], y.shape[-1])
-            if (weight := edit.parameters.get("weight")) is not None:
+            override = adapter.table_override(layer, x.shape[-1], y.shape[-1])
+            if (weight := override.parameters.get("weight")) is not None:
                 rows = rows[:, : len(weight)].copy_(F.linear(given, weight))
-            if edit.down is not None and edit.up is not None:
-                rows.addmm_(F.linear(given, edit.down), edit.up)
-            if edit.out_scale is not None:
-                rows.mul_(edit.out_scale)
-            if edit.shift is not None:
-                rows.add_(edit.shift)
+            if override.down is not None and override.up is not None:
+                rows.addmm_(F.linear(given, override.down), override.up)
+            if override.out_scale is not None:
+                rows.mul_(override.out_scale)
+            if override.shift is not None:
+                rows.add_(override.shift)
 
     def normalize(self, norm: NormWeights, x: Tensor) -> Tensor:
         """x is contiguous."""
         y = normalize(norm, x, norm.weight, norm.bias)
         for adapter, (given, rows) in self._each(norm.row, x, y):
-            edit = adapter.edit(norm.row, 0, x.shape[-1])
-            if (weight := edit.parameters.get("weight")) is not None:
+            override = adapter.table_override(norm.row, 0, x.shape[-1])
+            if (weight := override.parameters.get("weight")) is not None:
                 rows.copy_(normalize(norm, given, weight, None))
-            if edit.shift is not None:
-                rows.add_(edit.shift)
+            if override.shift is not None:
+                rows.add_(override.shift)
         return y
 
     def rows_per_unit(self, x: Tensor) -> int:

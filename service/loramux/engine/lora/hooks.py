@@ -11,36 +11,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loramux.adapters.adapter import Edit
+from loramux.adapters.adapter import LayerOverride
 from loramux.engine.lora.table import Run
 
 
 @contextmanager
 def overridden(modules: Mapping[str, nn.Module], runs: Sequence[Run]) -> Iterator[None]:
-    """While open, each run's rows get its adapter's edits to those of `modules` that it names."""
-    by_module: dict[str, list[tuple[Run, Edit]]] = defaultdict(list)
+    """While open, each run's rows get its adapter's overrides to those of `modules` that it names."""
+    by_module: dict[str, list[tuple[Run, LayerOverride]]] = defaultdict(list)
     for run in runs:
         if run.adapter:
-            for name in run.adapter.spec.overrides:
+            for name in run.adapter.spec.hooked:
                 if name in modules:
-                    by_module[name].append((run, run.adapter.override(name)))
+                    by_module[name].append((run, run.adapter.hooked_override(name)))
     with ExitStack() as hooks:
-        for name, edits in by_module.items():
-            override = _LayerOverride(edits, runs[-1].stop)
-            hooks.enter_context(modules[name].register_forward_pre_hook(override.before))
-            hooks.enter_context(modules[name].register_forward_hook(override.after))
+        for name, overrides in by_module.items():
+            layer_hooks = _Hooks(overrides, runs[-1].stop)
+            hooks.enter_context(modules[name].register_forward_pre_hook(layer_hooks.before))
+            hooks.enter_context(modules[name].register_forward_hook(layer_hooks.after))
         yield
 
 
-class _LayerOverride:
-    def __init__(self, edits: list[tuple[Run, Edit]], units: int) -> None:
-        self._edits, self._units = edits, units
+class _Hooks:
+    def __init__(self, overrides: list[tuple[Run, LayerOverride]], units: int) -> None:
+        self._overrides, self._units = overrides, units
         self._input = torch.empty(0)
 
     def before(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x = self._input = args[0]
-        for run, edit in self._edits:
-            if isinstance(module, nn.Embedding) and edit.parameters:
+        for run, override in self._overrides:
+            if isinstance(module, nn.Embedding) and override.parameters:
                 if x is self._input:
                     x = x.clone(memory_format=torch.contiguous_format)
                 self._rows(x, run, module).zero_()  # An added token's id lies outside the base's table.
@@ -48,17 +48,17 @@ class _LayerOverride:
 
     def after(self, module: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
         y = y.contiguous()
-        for run, edit in self._edits:
+        for run, override in self._overrides:
             x = self._rows(self._input, run, module)
             rows = y.view(self._units, -1, y.shape[-1])[run.start : run.stop]
-            if edit.parameters:
-                rows.copy_(_with_parameters(module, edit.parameters).forward(x))
-            if edit.down is not None and edit.up is not None:  # Here, only an embedding has these.
-                rows += F.embedding(x, edit.down.T) @ edit.up * getattr(module, "embed_scale", 1)
-            if edit.out_scale is not None:
-                rows *= edit.out_scale
-            if edit.shift is not None:
-                rows += edit.shift
+            if override.parameters:
+                rows.copy_(_with_parameters(module, override.parameters).forward(x))
+            if override.down is not None and override.up is not None:  # Here, only an embedding has these.
+                rows += F.embedding(x, override.down.T) @ override.up * getattr(module, "embed_scale", 1)
+            if override.out_scale is not None:
+                rows *= override.out_scale
+            if override.shift is not None:
+                rows += override.shift
         return y
 
     def _rows(self, x: Tensor, run: Run, module: nn.Module) -> Tensor:
