@@ -20,9 +20,9 @@ def _rewriting(
     src_lang: str | None = None,
     tgt_lang: str | None = None,
     **generation: Any,
-) -> parameters.RewritingParameters:
+) -> parameters.Seq2SeqParameters:
     settings = parameters.GenerationParameters(**generation)
-    return parameters.RewritingParameters(settings, truncation, prefix, src_lang, tgt_lang)
+    return parameters.Seq2SeqParameters(settings, truncation, prefix, src_lang, tgt_lang)
 
 
 PARAMETERS: dict[str, Callable[..., Any]] = {

@@ -1,12 +1,14 @@
-"""Each task's inputs and parameters, checked the same way whichever protocol brought them.
+"""Each task's inputs, parameters and results, the same whichever protocol brought them.
 
-These are plain dataclasses, so that the engine runs without pydantic. Types are the protocol's to check;
-ranges are checked here.
+These are plain dataclasses and typed dicts, so that the engine runs without pydantic. `api/tasks/` derives the
+JSON validation, the schema and the gRPC conversion from them. Ranges are checked here.
 """
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from loramux.errors import InvalidInput, TooLarge
 
@@ -24,6 +26,14 @@ MAX_ANSWER_TOKENS = 512  # of a span
 MAX_TARGET_CHARACTERS = 200
 MAX_PHRASE_CHARACTERS = 10_000  # of a prefix or a hypothesis, which goes with every input
 MAX_SCHEMA_BYTES = 128 << 10
+
+T = TypeVar("T")
+TruncationStrategy = Literal["longest_first", "only_first", "only_second"]
+
+
+def option(default: T, description: str) -> T:
+    """A field whose description goes in the OpenAPI schema."""
+    return field(default=default, metadata={"description": description})
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -66,12 +76,54 @@ def texts_of(item: Any) -> list[str]:
     return []
 
 
+class Label(TypedDict):
+    label: str
+    score: float
+
+
+class Candidate(TypedDict):
+    score: float
+    token: int
+    token_str: str
+    sequence: str
+
+
+class Span(TypedDict):
+    """`start` and `end` count code points in the text."""
+
+    score: float
+    start: int
+    end: int
+
+
+class Entity(Span):
+    entity_group: str
+    word: str
+
+
+class TaggedToken(Span):
+    entity: str
+    index: int
+    word: str
+
+
+class AnswerSpan(Span):
+    answer: str
+
+
+class Attention(TypedDict):
+    """`weights[i][j]` is how much token i looks at token j."""
+
+    tokens: list[str]
+    weights: list[list[float]]
+
+
 @dataclass(frozen=True, slots=True)
 class FillMaskParameters:
-    """Input: a text. Result: for each mask, a list of `{score, token, token_str, sequence}`."""
+    """Input: a text. Result: for each mask, a list of `Candidate`."""
 
-    top_k: int = 5
-    targets: list[str] | None = None
+    top_k: int = option(5, "Candidates for each mask. Default 5.")
+    targets: list[str] | None = option(None, "Scores only these words.")
     truncation: bool = False
 
     def __post_init__(self) -> None:
@@ -83,14 +135,16 @@ class FillMaskParameters:
 
 @dataclass(frozen=True, slots=True)
 class ClassificationParameters:
-    """Input: a text or a `TextPair`. Result: a list of `{label, score}`, best first.
+    """Input: a text or a `TextPair`. Result: a list of `Label`, best first.
 
     `next-sentence-prediction` takes these too, with pairs only.
     """
 
-    top_k: int | None = None
-    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
-    truncation: Literal["longest_first", "only_first", "only_second"] | None = None
+    top_k: int | None = option(None, "Labels for each input. Default all.")
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = option(
+        None, "Default softmax; sigmoid for a multi-label head or a single output; none for regression."
+    )
+    truncation: TruncationStrategy | None = None
 
     def __post_init__(self) -> None:
         check_range("top_k", self.top_k, 1)
@@ -98,14 +152,17 @@ class ClassificationParameters:
 
 @dataclass(frozen=True, slots=True)
 class TaggingParameters:
-    """Input: a text. Result: a list of `{entity_group, score, word, start, end}`.
+    """Input: a text. Result: a list of `Entity`, or of `TaggedToken` with the strategy "none"."""
 
-    With the strategy "none", each item is a token: `{entity, score, index, word, start, end}`.
-    """
-
-    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "first"
-    ignore_labels: list[str] = field(default_factory=lambda: ["O"])
-    stride: int | None = None  # tokens that neighbouring windows share; a quarter of the window if None
+    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = option(
+        "first", "How tokens are joined into spans. Default `first`."
+    )
+    ignore_labels: list[str] = field(
+        default_factory=lambda: ["O"], metadata={"description": 'Labels to leave out. Default `["O"]`.'}
+    )
+    stride: int | None = option(
+        None, "Tokens that neighbouring windows share. Default a quarter of the window."
+    )
 
     def __post_init__(self) -> None:
         check_range("stride", self.stride, 0)
@@ -173,7 +230,7 @@ class GenerationParameters:
 
 
 @dataclass(frozen=True, slots=True)
-class RewritingParameters:
+class Seq2SeqParameters:
     """For `summarization` and `translation`. Input: a text. Result: a list of `loramux.jobs.Generation`."""
 
     generation: GenerationParameters = field(default_factory=GenerationParameters)
@@ -187,22 +244,24 @@ class RewritingParameters:
 
 
 def generation_of(parameters: object) -> GenerationParameters | None:
-    """How a task with these parameters writes, if it does."""
-    if isinstance(parameters, RewritingParameters):
+    """The generation parameters within any task's parameters, or None if it generates no text."""
+    if isinstance(parameters, Seq2SeqParameters):
         return parameters.generation
     return parameters if isinstance(parameters, GenerationParameters) else None
 
 
 @dataclass(frozen=True, slots=True)
 class AnsweringParameters:
-    """Input: a `Question`. Result: a list of `{answer, score, start, end}`, best first."""
+    """Input: a `Question`. Result: a list of `AnswerSpan`, best first."""
 
-    top_k: int = 1
-    max_answer_len: int = 15  # tokens
-    max_seq_len: int | None = None  # tokens in a window; None is 384, or the model's window if smaller
-    doc_stride: int | None = None  # tokens that neighbouring windows share; None is up to 128
-    handle_impossible_answer: bool = False  # lets the empty answer compete
-    align_to_words: bool = True
+    top_k: int = option(1, "Answers for each question. Default 1; more gives a list.")
+    max_answer_len: int = option(15, "In tokens. Default 15.")
+    max_seq_len: int | None = option(
+        None, "Tokens in a window. Default 384, or the model's window if smaller."
+    )
+    doc_stride: int | None = option(None, "Tokens that neighbouring windows share. Default up to 128.")
+    handle_impossible_answer: bool = option(False, "Lets the empty answer compete.")
+    align_to_words: bool = option(True, "Widens an answer to whole words. Default true.")
 
     def __post_init__(self) -> None:
         check_range("top_k", self.top_k, 1, MAX_CANDIDATES)
@@ -213,12 +272,14 @@ class AnsweringParameters:
 
 @dataclass(frozen=True, slots=True)
 class ZeroShotParameters:
-    """Input: a text. Result: a list of `{label, score}`, best first."""
+    """Input: a text. Result: a list of `Label`, best first."""
 
-    candidate_labels: list[str]
-    hypothesis_template: str = "This example is {}."
-    multi_label: bool = False
-    truncation: bool = False
+    candidate_labels: list[str] = field(metadata={"description": "A list, or one text with commas between."})
+    hypothesis_template: str = option(
+        "This example is {}.", "Each label takes the place of `{}`. Default `This example is {}.`"
+    )
+    multi_label: bool = option(False, "Scores each label by itself, so that the scores need not sum to 1.")
+    truncation: bool = option(False, "Cuts the text, and never the hypothesis.")
 
     def __post_init__(self) -> None:
         check_range("the number of `candidate_labels`", len(self.candidate_labels), 1, MAX_LABELS)
@@ -239,16 +300,16 @@ class ZeroShotParameters:
 class EmbeddingParameters:
     """Input: a text, or token ids with their special tokens. Result: a list of floats."""
 
-    normalize: bool | None = None  # None is as the checkpoint's files say
-    truncate: bool = False
-    truncation_direction: Literal["left", "right"] | None = (
-        None  # the side that is cut; None is the tokenizer's
+    normalize: bool | None = option(None, "Scales each vector to length 1.")
+    truncate: bool = option(False, "Cuts a text that is longer than the window, which is otherwise refused.")
+    truncation_direction: Literal["left", "right"] | None = option(
+        None, "The side that is cut. Default the tokenizer's own, which is usually `right`."
     )
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionParameters:
-    """Input: a short text. Result: `{tokens, weights}`, where `weights[i][j]` is how much token i looks at j."""
+    """Input: a short text. Result: an `Attention`."""
 
-    layer: int = -1  # from 0, or negative from the end
-    head: int | None = None  # None is the mean of the heads
+    layer: int = option(-1, "From 0, or negative from the end. Default the last.")
+    head: int | None = option(None, "From 0. Default the mean of the heads.")

@@ -1,22 +1,24 @@
 """What the three dialects of generation (Hugging Face, OpenAI, gRPC) have in common."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import orjson
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from loramux.api.json_text import check_depth, parse_json
-from loramux.api.wire import Int32, Items, Seed, Wire, given, numbered
+from loramux.api.validation import Int32, Items, Seed, StrictModel, given, numbered
 from loramux.errors import InvalidInput, TooLarge
 from loramux.jobs import Token
-from loramux.parameters import MAX_SCHEMA_BYTES, check_biases
+from loramux.parameters import MAX_SCHEMA_BYTES, GenerationParameters, check_biases, check_range
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
 TokenIds = Items[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
-class SamplingOptions(Wire):
+class SamplingOptions(StrictModel):
     """The fields that both JSON dialects spell alike."""
 
     temperature: float | None = None
@@ -39,23 +41,21 @@ class SamplingOptions(Wire):
     truncate: Int32 | None = None
     """Keeps only this many of the prompt's last tokens."""
 
-    def shared_parameters(self) -> dict[str, Any]:
-        """Arguments for `GenerationParameters`."""
+    def sampling_values(self) -> dict[str, Any]:
+        """The given fields that `GenerationParameters` has too, in its types."""
         check_biases(len(self.logit_bias or ()))
-        return given(
-            temperature=self.temperature,
+        return self.values_for(GenerationParameters) | given(
             top_k=0 if self.top_k == -1 else self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            seed=self.seed,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
             logit_bias=numbered("logit_bias", self.logit_bias or {}),
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
-            ignore_eos=self.ignore_eos,
-            truncate=self.truncate,
         )
+
+
+class GeneratedToken(TypedDict):
+    id: int
+    text: str
+    logprob: float | None
+    special: bool
 
 
 def checked_schema(name: str, schema: Any) -> dict[str, Any]:
@@ -74,11 +74,21 @@ def checked_schema(name: str, schema: Any) -> dict[str, Any]:
     return schema
 
 
-def asks_for_sampling(arguments: dict[str, Any]) -> bool:
-    """Whether a caller gave something that only sampling can do. A value that turns a filter off is not that."""
-    filters = arguments.get("top_k") or arguments.get("min_p") or "top_p" in arguments
-    several = arguments.get("num_return_sequences", 1) > 1 and arguments.get("num_beams", 1) == 1
-    return bool(filters or several)
+def generation_parameters(values: dict[str, Any], stream: bool = False) -> GenerationParameters:
+    """From the values that a caller gave. An option that only sampling can honour turns sampling on."""
+    if stream:
+        check_range("max_new_tokens", values.get("max_new_tokens"), 1)
+    filters = values.get("top_k") or values.get("min_p") or "top_p" in values
+    several = values.get("num_return_sequences", 1) > 1 and values.get("num_beams", 1) == 1
+    return GenerationParameters(**{"do_sample": True if filters or several else None} | values)
+
+
+def show_token(token: Token) -> GeneratedToken:
+    return {"id": token.id, "text": token.text, "logprob": finite_logprob(token), "special": token.special}
+
+
+def show_tokens(tokens: Iterable[Token]) -> list[GeneratedToken]:
+    return [show_token(token) for token in tokens]
 
 
 def finite_logprob(token: Token) -> float | None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from loramux.errors import InvalidInput
-from loramux.parameters import AttentionParameters, check_range
+from loramux.parameters import Attention, AttentionParameters, check_range
 from loramux.tasks.budget import NUMBER_BYTES
 from loramux.tasks.inputs import encode
 from loramux.tasks.work import Model, Pass, Plan
@@ -29,7 +29,7 @@ def plan(text: Any, parameters: AttentionParameters, model: Model) -> Plan:
     model.budget.run(1, len(ids))
     model.budget.answer(len(ids) ** 2 * NUMBER_BYTES)
 
-    def finish(reads: list[np.ndarray]) -> dict[str, Any]:
+    def finish(reads: list[np.ndarray]) -> Attention:
         # An adapter's virtual tokens come first, and are left out.
         weights = reads[0][:, -len(ids) :].tolist()
         return {"tokens": [model.vocabulary.tokenizer.id_to_token(id) for id in ids], "weights": weights}

@@ -7,7 +7,7 @@ import numpy as np
 
 from loramux.adapters.blueprint import MASKED_LM
 from loramux.errors import InvalidInput
-from loramux.parameters import FillMaskParameters
+from loramux.parameters import Candidate, FillMaskParameters
 from loramux.tasks.budget import ITEM_BYTES, NUMBER_BYTES
 from loramux.tasks.inputs import check_text, encode, fit, need_for
 from loramux.tasks.work import Model, Pass, Plan, TopTokens
@@ -55,12 +55,12 @@ def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
     read = len(targets) if len(by_lead) > 1 and targets else min(count, len(targets) or count)
     model.budget.answer(2 * read * len(rows) * NUMBER_BYTES)
 
-    def candidate(row: int, score: float, id: int) -> dict[str, Any]:
+    def candidate(row: int, score: float, id: int) -> Candidate:
         # As transformers does, keep special tokens when other masks must stay visible.
         sequence = vocabulary.decode([*ids[:row], id, *ids[row + 1 :]], keep_special=len(rows) > 1)
         return {"score": score, "token": id, "token_str": vocabulary.decode([id], True), "sequence": sequence}
 
-    def best(row: int, lead: str, values: list[float]) -> list[dict[str, Any]]:
+    def best(row: int, lead: str, values: list[float]) -> list[Candidate]:
         chosen = (targets[int(place)] if targets else int(place) for place in values[read:])
         scored = [
             (score, id)
@@ -69,7 +69,7 @@ def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
         ]
         return [candidate(row, score, id) for score, id in scored[:count]]
 
-    def finish(reads: list[np.ndarray]) -> list[list[dict[str, Any]]]:
+    def finish(reads: list[np.ndarray]) -> list[list[Candidate]]:
         return [best(*each) for each in zip(rows, leads, reads[0].tolist(), strict=True)]
 
     return Plan([Pass(ids, MASKED_LM, rows, reduce=TopTokens(read, tuple(targets)))], finish)

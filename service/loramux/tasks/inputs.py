@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import Encoding
 
 from loramux.errors import InvalidInput, TooLarge
+from loramux.parameters import Label
 from loramux.tasks.work import Model
 from loramux.text.vocabulary import Framed
 
@@ -129,7 +130,7 @@ def window_starts(tokens: int, room: int, overlap: int) -> range:
 
 def ranked_labels(
     labels: Sequence[str], scores: np.ndarray, logits: np.ndarray, top_k: int | None = None
-) -> list[dict[str, Any]]:
+) -> list[Label]:
     """Best first, by `logits`, which still differ where scores have rounded to 0 or 1."""
     order = np.argsort(-logits, kind="stable")[:top_k]
     ranked = zip(order.tolist(), scores[order].tolist(), strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from loramux.adapters.blueprint import SPAN_FINDER
 from loramux.errors import InvalidInput
-from loramux.parameters import AnsweringParameters, Question
+from loramux.parameters import AnsweringParameters, AnswerSpan, Question
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
 from loramux.tasks.work import Model, Pass, Plan
@@ -47,7 +47,7 @@ def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
         rows = [0, *range(framed.starts[1], framed.starts[1] + len(part))]
         passes.append(Pass(framed.ids, SPAN_FINDER, rows, framed.type_ids))
 
-    def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
+    def finish(reads: list[np.ndarray]) -> list[AnswerSpan]:
         text = item.context
         units = words(text, encoding) if parameters.align_to_words else [[p] for p in pieces(text, encoding)]
         bounds = {piece.token: (unit[0].start, unit[-1].end) for unit in units for piece in unit}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
-from loramux.parameters import ClassificationParameters, TextPair
+from loramux.parameters import ClassificationParameters, Label, TextPair
 from loramux.tasks.budget import labels_bytes
 from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
@@ -39,7 +39,7 @@ def classify(
     framed = fit(ids, model, parameters.truncation)
     model.budget.run(1, len(framed.ids))
 
-    def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
+    def finish(reads: list[np.ndarray]) -> list[Label]:
         logits = scores = reads[0][0]
         if function == "softmax":
             scores = softmax(logits)

@@ -7,7 +7,7 @@ from loramux.errors import InvalidInput
 from loramux.jobs import Generation
 from loramux.model_files.generation import Settings
 from loramux.parameters import Chat, GenerationParameters
-from loramux.tasks import rewriting
+from loramux.tasks import seq2seq
 from loramux.tasks.decoding import choose_decoding
 from loramux.tasks.inputs import Need, encode, encode_chat, token_ids, too_long
 from loramux.tasks.work import Model, Pass, Plan, PromptLogprobs
@@ -30,7 +30,7 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
     if model.encoder_decoder:
         if len(prompt) > model.window:
             raise too_long(len(prompt), model, "Shorten it, or set `truncate`.")
-        return rewriting.plan_ids(prompt, parameters, model, settings)
+        return seq2seq.plan_ids(prompt, parameters, model, settings)
     limit = _new_token_limit(len(prompt), parameters, model, settings)
     decoding = choose_decoding(parameters, settings, model, len(prompt), limit)
     writers = make_writers(prompt, prompt, decoding, parameters, model)

@@ -7,7 +7,7 @@ import numpy as np
 
 from loramux.adapters.blueprint import TOKEN_CLASSIFIER
 from loramux.errors import InvalidInput
-from loramux.parameters import TaggingParameters
+from loramux.parameters import Entity, TaggedToken, TaggingParameters
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
 from loramux.tasks.work import Model, Pass, Plan
@@ -48,7 +48,7 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
         offset = framed.starts[0] - start
         passes.append(Pass(framed.ids, TOKEN_CLASSIFIER, range(first + offset, stop + offset)))
 
-    def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
+    def finish(reads: list[np.ndarray]) -> Sequence[Entity | TaggedToken]:
         scores = softmax(np.concatenate(reads))
         strategy, scheme = parameters.aggregation_strategy, Scheme.of(model.labels)
         ignored = set(parameters.ignore_labels)
@@ -59,20 +59,21 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
         else:
             units = words(text, encoding)
         tags = [_tag(unit, scores, strategy, model.labels) for unit in units]
-        if strategy == "none":
-            lead = framed.starts[0]
-            found = [
-                (tag, {"entity": tag.label, "index": u[0].token + lead})
-                for tag, u in zip(tags, units, strict=True)
+        if strategy != "none":
+            tags = list(spans(tags, scheme))
+        kept = [(at, tag) for at, tag in enumerate(tags) if tag.label not in ignored]
+        model.budget.answer(sum(ITEM_BYTES + len(tag.label) + tag.end - tag.start for _, tag in kept))
+        if strategy != "none":
+            return [
+                Entity(entity_group=label, score=score, word=text[start:end], start=start, end=end)
+                for _, (label, score, start, end) in kept
             ]
-        else:
-            found = [(span, {"entity_group": span.label}) for span in spans(tags, scheme)]
-        found = [(tag, fields) for tag, fields in found if tag.label not in ignored]
-        model.budget.answer(sum(ITEM_BYTES + len(tag.label) + tag.end - tag.start for tag, _ in found))
+        indexes = [unit[0].token + framed.starts[0] for unit in units]
         return [
-            fields
-            | {"score": tag.score, "word": text[tag.start : tag.end], "start": tag.start, "end": tag.end}
-            for tag, fields in found
+            TaggedToken(
+                entity=label, index=indexes[at], score=score, word=text[start:end], start=start, end=end
+            )
+            for at, (label, score, start, end) in kept
         ]
 
     return Plan(passes, finish)

@@ -4,18 +4,18 @@ import re
 from typing import Any
 
 from loramux.errors import InvalidInput
-from loramux.parameters import RewritingParameters
-from loramux.tasks import rewriting
+from loramux.parameters import Seq2SeqParameters
+from loramux.tasks import seq2seq
 from loramux.tasks.work import Model, Plan
 
 _PAIR = re.compile(r"translation_(\w+)_to_(\w+)")
 
 
 def serves(model: Model) -> bool:
-    return rewriting.does(model, "translation")
+    return seq2seq.does(model, "translation")
 
 
-def plan(text: Any, parameters: RewritingParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: Seq2SeqParameters, model: Model) -> Plan:
     by_task = model.generation_settings
     pairs = {(found[1], found[2]): by_task[name] for name in by_task if (found := _PAIR.fullmatch(name))}
     fitting = [
@@ -34,4 +34,4 @@ def plan(text: Any, parameters: RewritingParameters, model: Model) -> Plan:
         s for s in fitting if isinstance(text, str) and s.get("prefix") and text.startswith(s["prefix"])
     ]
     settings = [*chosen, *fitting, by_task.get("translation", by_task[""])][0]
-    return rewriting.plan_text(text, parameters, model, settings)
+    return seq2seq.plan_text(text, parameters, model, settings)

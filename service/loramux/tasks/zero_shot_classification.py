@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
-from loramux.parameters import ZeroShotParameters
+from loramux.parameters import Label, ZeroShotParameters
 from loramux.tasks.budget import labels_bytes
 from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
 from loramux.tasks.work import Model, Pass, Plan
@@ -26,7 +26,7 @@ def plan(text: Any, parameters: ZeroShotParameters, model: Model) -> Plan:
         model.budget.run(1, len(framed.ids))
         passes.append(Pass(framed.ids, SEQUENCE_CLASSIFIER, rows=None, type_ids=framed.type_ids))
 
-    def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
+    def finish(reads: list[np.ndarray]) -> list[Label]:
         logits = np.concatenate(reads)
         yes, no = _find("entail", model), _find("contra", model)
         if parameters.multi_label or len(labels) == 1:

@@ -11,7 +11,7 @@ from loramux.api.rest.endpoints import Endpoints
 from loramux.api.rest.exchange import Exchange, Query
 from loramux.api.rest.multipart import receive_form
 from loramux.api.rest.paging import PageQuery
-from loramux.api.wire import Int32, Items, Wire, numbered
+from loramux.api.validation import Int32, Items, StrictModel, numbered
 from loramux.errors import InvalidInput
 from loramux.gateway.names import quoted
 from loramux.store.records import Adapter
@@ -36,11 +36,11 @@ class UploadForm(BaseModel):
     labels: str = Field("", description="A JSON list of the head's label names.")
 
 
-class _Labels(Wire):
+class _Labels(StrictModel):
     labels: Items[str] | None
 
 
-class TrafficRule(Wire):
+class TrafficRule(StrictModel):
     weights: Annotated[dict[str, Int32], Field(fail_fast=True, examples=[{"1": 100}])]
     """Whole percentages by version, which sum to 100."""
 
@@ -118,7 +118,7 @@ async def set_traffic(exchange: Exchange) -> None:
 )
 async def rollback(exchange: Exchange) -> None:
     """Restore the traffic rule before the current one."""
-    await exchange.json(Wire)  # refuses a field such as `version`, which would otherwise be ignored
+    await exchange.json(StrictModel)  # refuses a field such as `version`, which would otherwise be ignored
     adapters = exchange.gateway.adapters
     await _reply_adapter(
         exchange, await adapters.rollback(exchange.caller, exchange.path["name"], _if_match(exchange))

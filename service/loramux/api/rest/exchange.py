@@ -13,16 +13,16 @@ from starlette.types import Receive, Scope, Send
 
 from loramux.api.json_text import parse_json
 from loramux.api.request_ids import choose_request_id
-from loramux.api.wire import Wire
+from loramux.api.validation import StrictModel
 from loramux.errors import Cancelled, InvalidInput, TooLarge
 from loramux.gateway.core import Gateway
 from loramux.gateway.names import quoted
 from loramux.gateway.types import Caller
 
-W = TypeVar("W", bound=Wire)
+W = TypeVar("W", bound=StrictModel)
 
 
-class Query(Wire):
+class Query(StrictModel):
     """A query string, where every value arrives as text."""
 
     model_config = ConfigDict(strict=False)

@@ -1,5 +1,5 @@
 from loramux.api.rest.exchange import Query
-from loramux.api.wire import Int32
+from loramux.api.validation import Int32
 
 
 class PageQuery(Query):

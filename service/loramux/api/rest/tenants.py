@@ -8,13 +8,13 @@ from loramux.api import resources
 from loramux.api.rest.endpoints import Endpoints
 from loramux.api.rest.exchange import Exchange
 from loramux.api.rest.paging import PageQuery
-from loramux.api.wire import Int32, Items, Wire
+from loramux.api.validation import Int32, Items, StrictModel
 from loramux.store.records import Limits
 
 ENDPOINTS = Endpoints("admin")
 
 
-class LimitChanges(Wire):
+class LimitChanges(StrictModel):
     """Null is the server's default."""
 
     weight: float | None = None
@@ -27,7 +27,7 @@ class LimitChanges(Wire):
     max_storage_bytes: Annotated[int, Field(ge=0, le=2**53)] | None = None
 
 
-class TenantUpdate(Wire):
+class TenantUpdate(StrictModel):
     limits: LimitChanges | None = None
 
     def named_limits(self) -> dict[str, float | None]:
@@ -38,7 +38,7 @@ class NewTenant(TenantUpdate):
     name: str
 
 
-class NewKey(Wire):
+class NewKey(StrictModel):
     scopes: Items[Literal["infer", "manage"]] | None = None
     """Default both."""
 

@@ -1,13 +1,8 @@
-"""Each task's wire types. A module here that defines `TASK` gets its route, its schema and its RPC."""
+"""Each task's JSON and protobuf forms. A task that is listed here gets its route, its schema and its RPC."""
 
-import importlib
-import pkgutil
-
+from loramux.api.tasks import generative, single_pass
 from loramux.api.tasks.base import WireTask
 
 
 def find_tasks() -> list[WireTask]:
-    modules = (
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    )
-    return [module.TASK for module in modules if hasattr(module, "TASK")]
+    return [*single_pass.TASKS, *generative.TASKS]

@@ -1,16 +1,19 @@
-"""What a task's wire file provides, and the pieces that several of them share."""
+"""How a task's request becomes the inputs and parameters of `loramux.parameters`, on REST and on gRPC."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
+from pydantic import AfterValidator
 
-from loramux.api.wire import Ignored, Only, Wire
+from loramux.api.validation import Ignored, Items, Only, StrictModel
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Delta
+from loramux.parameters import TruncationStrategy
 
 
 class Work(NamedTuple):
@@ -32,7 +35,7 @@ class Stream(Protocol):
     def __aiter__(self) -> AsyncIterator[list[Delta]]: ...
 
 
-class JobRequest(Wire):
+class JobRequest(StrictModel):
     """The JSON body of a request that an engine answers."""
 
     stream: Annotated[Any, Only(False, advice="Only generation streams.")] = None
@@ -52,7 +55,17 @@ class JobRequest(Wire):
 class TaskRequest(JobRequest):
     """The body of `POST /v1/models/{model}/{task}`."""
 
+    inputs: str | Items[str]
     options: Ignored = None  # the Inference API's `wait_for_model` and `use_cache`
+
+    def results(self, answer: Answer) -> list[Any]:
+        """One JSON value for each input."""
+        return answer.results
+
+    def respond(self, answer: Answer) -> Any:
+        """A list of inputs gets a list of results; a lone input gets its result alone."""
+        results = self.results(answer)
+        return results if isinstance(self.inputs, list) else results[0]
 
 
 @dataclass(frozen=True)
@@ -70,54 +83,41 @@ class WireTask:
     response: Any  # the type of the response's JSON, for the schema
     rpc: str  # a method of InferenceService, whose response has `model`, `results` and `usage`
     rpc_work: Callable[[Any], Work]  # from the request message
-    rpc_results: Callable[
-        [Any, list[Any]], list[Any]
-    ]  # `results` as dicts, from the request and the engine's
+    rpc_results: Callable[[Any, list[Any]], list[Any]]  # from the request message and the engine's results
     streaming: Streaming | None = None
 
 
-TruncationStrategy = Literal["longest_first", "only_first", "only_second"]
-Truncation = bool | Literal["do_not_truncate", TruncationStrategy]
-
-
-def truncation_strategy(truncation: Truncation | None) -> TruncationStrategy | None:
-    if truncation is None or truncation is False or truncation == "do_not_truncate":
+def _strategy(truncation: bool | str) -> str | None:
+    if truncation in (False, "do_not_truncate"):
         return None
-    return "longest_first" if truncation is True else truncation
+    return "longest_first" if truncation is True else str(truncation)
+
+
+# Each takes `truncation` as transformers does. The first becomes a strategy or None, and the second a bool.
+Truncation = Annotated[bool | Literal["do_not_truncate", TruncationStrategy], AfterValidator(_strategy)]
+TruncationFlag = Annotated[Truncation, AfterValidator(bool)]
 
 
 def as_list(inputs: Any) -> list[Any]:
     return inputs if isinstance(inputs, list) else [inputs]
 
 
-def shaped_like(inputs: Any, results: list[Any]) -> Any:
-    """A list of inputs gets a list of results; a lone input gets its result alone."""
-    return results if isinstance(inputs, list) else results[0]
+def message_fields(message: Message, names: Container[str]) -> dict[str, Any]:
+    """Those of the named fields that are set, as plain Python values."""
+    return {field.name: _plain(field, value) for field, value in message.ListFields() if field.name in names}
 
 
-def paired(request: Any, field: str) -> list[tuple[str, str]]:
-    """A request's `texts`, each with its item of another repeated field."""
-    texts, others = request.texts, getattr(request, field)
-    if len(others) != len(texts):
-        raise InvalidInput(
-            f"`{field}` has {len(others)} items and `texts` has {len(texts)}. Give one for each text."
-        )
-    return list(zip(texts, others, strict=True))
+def _plain(field: FieldDescriptor, value: Any) -> Any:
+    if field.enum_type:  # TRUNCATION_ONLY_FIRST is "only_first"
+        words = field.enum_type.values_by_number
+        if value not in words:
+            raise InvalidInput(f"`{field.name}` has no value numbered {value}.")
+        return words[value].name.removeprefix(words[0].name.removesuffix("UNSPECIFIED")).lower()
+    if field.message_type:  # a map, or the LabelList that tells an empty list from none
+        return dict(value) if field.is_repeated else list(value.labels)
+    return list(value) if field.is_repeated else value
 
 
 def optional(message: Message, field: str) -> Any:
     """A proto3 `optional` field, or None when it is unset."""
     return getattr(message, field) if message.HasField(field) else None
-
-
-def enum_word(message: Message, field: str) -> Any:
-    """An enum field as REST spells it (TRUNCATION_ONLY_FIRST is "only_first"), or None when unspecified."""
-    number = getattr(message, field)
-    if number == 0:
-        return None
-    enum = message.DESCRIPTOR.fields_by_name[field].enum_type
-    assert enum is not None
-    values = enum.values_by_number
-    if number not in values:
-        raise InvalidInput(f"`{field}` has no value numbered {number}.")
-    return values[number].name.removeprefix(values[0].name.removesuffix("UNSPECIFIED")).lower()

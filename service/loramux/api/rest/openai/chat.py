@@ -7,19 +7,19 @@ from loramux.api.generation import finite_logprob
 from loramux.api.rest.inference import job_endpoint
 from loramux.api.rest.openai import shared
 from loramux.api.tasks.base import Stream, Work
-from loramux.api.wire import Ignored, Int32, Items, Only, Wire, given
+from loramux.api.validation import Ignored, Int32, Items, Only, StrictModel, given
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Delta, Generation, Token
 from loramux.parameters import MAX_MESSAGES, Chat, check_range
 
 
-class TextPart(Wire):
+class TextPart(StrictModel):
     type: Literal["text"]
     text: str
 
 
-class ChatMessage(Wire):
+class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[Items[TextPart], Field(max_length=MAX_MESSAGES)]
     """Parts are joined with newlines."""

@@ -8,7 +8,7 @@ from loramux.api.generation import finite_logprob
 from loramux.api.rest.inference import job_endpoint
 from loramux.api.rest.openai import shared
 from loramux.api.tasks.base import Stream, Work
-from loramux.api.wire import Int32, Only
+from loramux.api.validation import Int32, Only
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation, Token

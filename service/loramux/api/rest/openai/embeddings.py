@@ -6,13 +6,14 @@ from pydantic import BaseModel
 
 from loramux.api.rest.inference import job_endpoint
 from loramux.api.rest.openai import shared
-from loramux.api.tasks import feature_extraction
 from loramux.api.tasks.base import JobRequest, Work
-from loramux.api.wire import Ignored
+from loramux.api.tasks.single_pass import EmbeddingOptions
+from loramux.api.validation import Ignored
 from loramux.gateway.types import Answer
+from loramux.parameters import EmbeddingParameters
 
 
-class EmbeddingRequest(JobRequest, feature_extraction.EmbeddingOptions):
+class EmbeddingRequest(JobRequest, EmbeddingOptions):
     model: str
     input: shared.Prompts
     """Token ids are the model's own, with its special tokens."""
@@ -22,7 +23,8 @@ class EmbeddingRequest(JobRequest, feature_extraction.EmbeddingOptions):
 
     def work(self) -> Work:
         # OpenAI's vectors have length 1, and its users take their dot product for the cosine.
-        return Work(shared.each_prompt(self.input), self.for_engine(normalize=True))
+        values = {"normalize": True} | self.values_for(EmbeddingParameters)
+        return Work(shared.each_prompt(self.input), EmbeddingParameters(**values))
 
     def respond(self, answer: Answer) -> Any:
         vectors = map(_as_base64, answer.results) if self.encoding_format == "base64" else answer.results
@@ -62,7 +64,7 @@ class EmbeddingList(BaseModel):
 ENDPOINT = job_endpoint(
     "/v1/embeddings",
     EmbeddingRequest,
-    task=feature_extraction.TASK.name,
+    task="feature-extraction",
     protocol="openai",
     name="create_embedding",
     summary="Give a vector for each input",

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from loramux.api.generation import SamplingOptions, TokenIds, asks_for_sampling, checked_schema
+from loramux.api.generation import SamplingOptions, TokenIds, checked_schema, generation_parameters
 from loramux.api.tasks.base import JobRequest
-from loramux.api.wire import Ignored, Int32, Items, Wire, given
+from loramux.api.validation import Ignored, Int32, Items, StrictModel, given
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation, Token
@@ -19,21 +19,21 @@ FinishReason = Literal["stop", "length"]
 Prompts = str | Items[str] | TokenIds | Items[TokenIds]
 
 
-class StreamOptions(Wire):
+class StreamOptions(StrictModel):
     include_usage: bool | None = None
     """Adds a last chunk that has `usage` and no choices."""
     include_obfuscation: Ignored = None
     continuous_usage_stats: Ignored = None
 
 
-class NamedSchema(Wire):
+class NamedSchema(StrictModel):
     name: Ignored = None
     description: Ignored = None
     strict: Ignored = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Wire):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     value: dict[str, Any] | str | None = None
@@ -65,15 +65,14 @@ class OpenAIRequest(JobRequest, SamplingOptions):
     def generation_parameters(self, **more: Any) -> GenerationParameters:
         check_range("n", self.n, 1, MAX_SEQUENCES)
         check_range("min_tokens", self.min_tokens, 0)
-        arguments = self.shared_parameters() | given(
-            num_return_sequences=self.n, min_new_tokens=self.min_tokens, tokens_before_stop=self.min_tokens
-        )
-        return GenerationParameters(
-            do_sample=asks_for_sampling(arguments) or None,
+        values = given(
+            num_return_sequences=self.n,
+            min_new_tokens=self.min_tokens,
+            tokens_before_stop=self.min_tokens,
             samples_by_default=True,
-            json_schema=self.response_format.as_schema() if self.response_format else None,
-            **arguments | more,
+            json_schema=self.response_format and self.response_format.as_schema(),
         )
+        return generation_parameters(self.sampling_values() | values | more)
 
     def chunk_heading(self, prefix: str, kind: str, model: str) -> dict[str, Any]:
         return heading(prefix, kind, model) | ({"usage": None} if self.wants_usage else {})

@@ -1,5 +1,6 @@
 """The base of every JSON request type: strict about types, and refusing by name what it does not know."""
 
+import dataclasses
 import difflib
 import functools
 import re
@@ -7,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
 from loramux.api.json_text import Location, describe_location
@@ -29,7 +30,7 @@ class _UnknownField(ValueError):
         self.name = name
 
 
-class Wire(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(
         strict=True,
         use_attribute_docstrings=True,
@@ -53,6 +54,11 @@ class Wire(BaseModel):
         except ValidationError as error:
             raise InvalidInput(_explain(error.errors(include_url=False), data)) from None
 
+    def values_for(self, target: Any) -> dict[str, Any]:
+        """The given fields that the dataclass `target` has too."""
+        names = target.__dataclass_fields__
+        return {name: value for name, value in vars(self).items() if value is not None and name in names}
+
     def joined_with(self, name: str) -> Self:
         """For options that may stand here or inside the field `name`: a copy that has them all here."""
         inner = getattr(self, name)
@@ -64,8 +70,27 @@ class Wire(BaseModel):
 
 
 @functools.cache
-def _field_names(kind: type[Wire]) -> frozenset[str]:
+def _field_names(kind: type[StrictModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in kind.model_fields.items())
+
+
+_JSON_TYPES: dict[Any, Any] = {int: Int32, int | None: Int32, list[str]: Items[str]}
+
+
+def json_model(name: str, source: Any, types: Mapping[str, Any]) -> type[StrictModel]:
+    """A model with the fields of the dataclass `source`. `types` replaces their types, or adds fields.
+
+    A field with a default may be null or absent, and `values_for` then leaves it to the dataclass.
+    """
+    fields: dict[str, Any] = {extra: (kind, None) for extra, kind in types.items()}
+    for field in dataclasses.fields(source):
+        kind = types.get(field.name) or _JSON_TYPES.get(field.type, field.type)
+        described = Field(description=field.metadata.get("description"))
+        if field.default is field.default_factory is dataclasses.MISSING:
+            fields[field.name] = Annotated[kind, described]
+        else:
+            fields[field.name] = (Annotated[kind | None, described], None)
+    return create_model(name, __base__=StrictModel, **fields)
 
 
 class Only:

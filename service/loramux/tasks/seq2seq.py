@@ -5,7 +5,7 @@ from typing import Any
 from loramux.adapters.blueprint import LANGUAGE_MODEL
 from loramux.errors import InvalidInput
 from loramux.model_files.generation import Settings
-from loramux.parameters import GenerationParameters, RewritingParameters
+from loramux.parameters import GenerationParameters, Seq2SeqParameters
 from loramux.tasks.beams import BeamSearch
 from loramux.tasks.decoding import choose_decoding
 from loramux.tasks.inputs import check_text, encode, fit, need_for
@@ -21,7 +21,7 @@ def does(model: Model, task: str) -> bool:
     return model.adapted or not named or any(name.startswith(task) for name in named)
 
 
-def plan_text(text: Any, parameters: RewritingParameters, model: Model, settings: Settings) -> Plan:
+def plan_text(text: Any, parameters: Seq2SeqParameters, model: Model, settings: Settings) -> Plan:
     check_text(text, model)  # A prefix must not hide an empty text.
     prefix = (settings.get("prefix") or "") if parameters.prefix is None else parameters.prefix
     need = need_for(parameters.truncation, model)
