@@ -14,7 +14,7 @@ from loramux.engine.settings import EngineSettings
 from loramux.jobs import Delta, Done, Event, Failed, Job
 
 
-def _rewriting(
+def _seq2seq(
     truncation: bool = False,
     prefix: str | None = None,
     src_lang: str | None = None,
@@ -30,8 +30,8 @@ PARAMETERS: dict[str, Callable[..., Any]] = {
     "text-classification": parameters.ClassificationParameters,
     "token-classification": parameters.TaggingParameters,
     "text-generation": parameters.GenerationParameters,
-    "summarization": _rewriting,
-    "translation": _rewriting,
+    "summarization": _seq2seq,
+    "translation": _seq2seq,
     "question-answering": parameters.AnsweringParameters,
     "zero-shot-classification": parameters.ZeroShotParameters,
     "feature-extraction": parameters.EmbeddingParameters,

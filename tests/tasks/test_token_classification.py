@@ -10,7 +10,7 @@ from loramux.errors import InvalidInput
 from loramux.parameters import TaggingParameters
 from loramux.tasks import token_classification
 from loramux.tasks.budget import Budget
-from loramux.tasks.work import Model
+from loramux.tasks.work import TaskModel
 from loramux.text.vocabulary import Vocabulary
 from tests.support import tokenizers
 
@@ -25,7 +25,7 @@ def model(request):
         else getattr(tokenizers, request.param)()
     )
     vocabulary = Vocabulary(made.backend_tokenizer, {}, frozenset())
-    return Model(
+    return TaskModel(
         frozenset(),
         vocabulary,
         64,

@@ -109,7 +109,7 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
     for number, chunk in enumerate(chunks):
         sequence, tokens, last = chunk
         work, first, row = sequence.work, sequence.computed, len(ids)
-        lines = work.writer.lines(sequence.unseen) if last and work.writer else ()
+        lines = work.state.lines(sequence.unseen) if last and work.state else ()
         if sequence.rows_read < len(sequence.rows) and (read := _read(chunk, number, len(slots), row)):
             reads.append(read)
         if form.padded:

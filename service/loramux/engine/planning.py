@@ -15,7 +15,7 @@ from loramux.model_files.generation import overlay
 from loramux.parameters import Chat, generation_of, texts_of
 from loramux.tasks.budget import Budget
 from loramux.tasks.inputs import check_characters
-from loramux.tasks.work import Model, Pass
+from loramux.tasks.work import Pass, TaskModel
 
 # Up to here, planning or answering takes less than a hand-over between threads.
 _QUICK_TOKENS = 256
@@ -32,12 +32,12 @@ class Planner:
             (config.num_hidden_layers, config.num_attention_heads) if base.packed else None
         )
 
-    def model(self, adapter: Traits | None, inputs: int = 1) -> Model:
+    def model(self, adapter: Traits | None, inputs: int = 1) -> TaskModel:
         base, settings, generation = self._base.blueprint, self._settings, self._base.generation_settings
         adapted, adapter = adapter is not None, adapter or Traits()
         if adapter.generation:
             generation = {task: overlay(own, adapter.generation) for task, own in generation.items()}
-        return Model(
+        return TaskModel(
             heads=frozenset([adapter.head]) if adapter.head else self._own_heads,
             vocabulary=adapter.vocabulary or base.vocabulary,
             window=self._window - adapter.virtual_tokens,
@@ -100,7 +100,7 @@ class Planner:
                 yield
             results.append(plan.finish([next(reads) for _ in plan.passes]))
         prompt_tokens = sum(p.prompt_tokens or sum(len(work.ids) for work in p.passes) for p in request.plans)
-        generated = sum(s.work.writer.generated for s in sequences if s.work.writer)
+        generated = sum(s.work.state.generated for s in sequences if s.work.state)
         now = time.monotonic()
         started = request.started or now
         return Done(
@@ -114,8 +114,8 @@ class Planner:
         lead, preset = adapter.virtual_tokens, adapter.prefix_tokens
         sequence = Sequence(request, index, work, [0] * lead + work.ids, (), preset=preset, computed=preset)
         backbone = self._base.backbone
-        if work.writer:
-            sequence.width, sequence.max_length = work.writer.width, len(sequence.ids) + work.writer.limit
+        if work.state:
+            sequence.width, sequence.max_length = work.state.width, len(sequence.ids) + work.state.limit
         if work.rows is not None:
             sequence.rows = [row + lead for row in work.rows] if lead else work.rows
         elif (row := pooled_row(backbone.model.config, backbone.shape, work.ids, adapter.pad_id)) is None:

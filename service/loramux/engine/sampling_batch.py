@@ -32,7 +32,7 @@ class SamplingBatch:
     chunks: list[int]  # in the list that the batch was built from
     widths: list[int]  # how many lines each of those has
     rows: np.ndarray  # [lines], among the batch's tokens
-    candidates: int  # as `Writer.candidates`
+    candidates: int  # as `GenerationState.candidates`
     alternatives: int = 0
     repetition: Sparse | None = None  # penalties, which divide a positive logit and multiply a negative one
     biases: Sparse | None = None  # -inf bans a token
@@ -47,10 +47,10 @@ class SamplingBatch:
 def build_sampling(turns: list[Turn], vocabulary: int) -> list[SamplingBatch]:
     groups: dict[tuple[int, int], list[Turn]] = {}
     for turn in turns:
-        adapter, writer = turn[1].request.adapter, turn[1].work.writer
-        assert writer
+        adapter, state = turn[1].request.adapter, turn[1].work.state
+        assert state
         size = (adapter and adapter.traits.embedding_rows) or vocabulary
-        groups.setdefault((size, writer.candidates), []).append(turn)
+        groups.setdefault((size, state.candidates), []).append(turn)
     return [_build_group(group, size, candidates) for (size, candidates), group in groups.items()]
 
 

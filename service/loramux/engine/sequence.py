@@ -64,7 +64,7 @@ class Sequence:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     page_names: list[PageName] = field(default_factory=list)
     published: int = 0  # how many of its pages the prefix cache has been offered
-    unprepared: bool = False  # its next token waits for `StepLoop` to have time for its writer
+    unprepared: bool = False  # its next token waits for `StepLoop` to have time for its state
     fresh: bool = True  # has not run since it last got its pages
     launched: bool = False  # an encoder's: the scheduler has let go of it
     finished: bool = False

@@ -79,8 +79,8 @@ class StepLoop:
                 sequence = sequences.popleft()
                 sequence.unprepared = False
                 try:
-                    if sequence.work.writer and not sequence.finished:
-                        sequence.work.writer.lines(0)
+                    if sequence.work.state and not sequence.finished:
+                        sequence.work.state.lines(0)
                 except LoramuxError as error:
                     self._fail(sequence, error)
                 if self.scheduler.can_skip and time.monotonic() >= until:
@@ -116,7 +116,7 @@ class StepLoop:
                     sequence.ids.append(~place)
                     sequence.unseen += 1
                 place += width
-                overlaps = overlaps and sequence.work.writer is not None and sequence.work.writer.runs_ahead
+                overlaps = overlaps and sequence.work.state is not None and sequence.work.state.runs_ahead
         return _Launched(chunks, batch, running, started, overlaps)
 
     def _complete(self, chunks: list[Chunk], launched: _Launched | LoramuxError) -> None:
@@ -178,20 +178,20 @@ class StepLoop:
         self._observations.extend("inter_token_latency_seconds", gaps)
 
     def _accept(self, sequence: Sequence, rows: list[list[float]]) -> None:
-        request, writer = sequence.request, sequence.work.writer
-        assert writer
-        written = writer.accept(rows, sequence.read() if sequence.reads else None)
+        request, state = sequence.request, sequence.work.state
+        assert state
+        written = state.accept(rows, sequence.read() if sequence.reads else None)
         if request.job.stream:
             for offset, token, finished in written:
                 self._progress.append(
                     (request, Delta(request.job.id, sequence.index + offset, token, finished))
                 )
-        if writer.done:
+        if state.done:
             self._finish(sequence)
         else:
-            sequence.ids[-sequence.unseen] = writer.ids[-1]
+            sequence.ids[-sequence.unseen] = state.ids[-1]
             sequence.unseen -= 1
-            if writer.prepares:
+            if state.prepares:
                 sequence.unprepared = True
                 self._unprepared[request.job.tenant].append(sequence)
 

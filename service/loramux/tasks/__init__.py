@@ -10,7 +10,7 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from loramux.tasks.work import Model
+from loramux.tasks.work import TaskModel
 
 
 @functools.cache
@@ -21,6 +21,6 @@ def registry() -> dict[str, ModuleType]:
     return {m.__name__.rpartition(".")[2].replace("_", "-"): m for m in modules if hasattr(m, "serves")}
 
 
-def served_by(model: Model) -> tuple[str, ...]:
+def served_by(model: TaskModel) -> tuple[str, ...]:
     served = [name for name, task in registry().items() if task.serves(model)]
     return tuple(sorted(served, key=lambda name: hasattr(registry()[name], "NEEDS_NO_HEAD")))

@@ -8,17 +8,17 @@ from loramux.errors import InvalidInput
 from loramux.parameters import Attention, AttentionParameters, check_range
 from loramux.tasks.budget import NUMBER_BYTES
 from loramux.tasks.inputs import encode
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 
 NEEDS_NO_HEAD = True
 MAX_TOKENS = 256  # The answer grows with the square.
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return model.attention_shape is not None
 
 
-def plan(text: Any, parameters: AttentionParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: AttentionParameters, model: TaskModel) -> Plan:
     assert model.attention_shape
     layers, heads = model.attention_shape
     check_range("layer", parameters.layer, -layers, layers - 1)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from loramux.tasks.decoding import Decoding
-from loramux.tasks.work import IMPOSSIBLE, Choice, Line, Written
-from loramux.tasks.writer import SequenceWriter
+from loramux.tasks.sequence_state import SequenceState
+from loramux.tasks.work import IMPOSSIBLE, Choice, Line, NewToken
 
 
 class _Beam(NamedTuple):
@@ -18,16 +18,16 @@ class _Beam(NamedTuple):
 
 
 class BeamSearch:
-    """When it ends, each of `writers` is given one of the best beams, and turns it into text."""
+    """When it ends, each of `states` is given one of the best beams, and turns it into text."""
 
     def __init__(
-        self, decoding: Decoding, ignore_eos: bool, lead: list[int], writers: list[SequenceWriter]
+        self, decoding: Decoding, ignore_eos: bool, lead: list[int], states: list[SequenceState]
     ) -> None:
         self.width, rules = decoding.beams, decoding.rules
         # Enough that `width` of them go on, however many end.
         self.candidates = max(2, 1 + len(rules.end_ids)) * self.width
         self.limit, self.runs_ahead, self.prepares, self.done = rules.limit, False, False, False
-        self._decoding, self._rules, self._lead, self._writers = decoding, rules, lead, writers
+        self._decoding, self._rules, self._lead, self._states = decoding, rules, lead, states
         self._end_ids = () if ignore_eos else rules.end_ids
         self._running = [_Beam(0.0, [], [])]
         self._finished: list[_Beam] = []  # best first, with the length penalty in their scores
@@ -38,7 +38,7 @@ class BeamSearch:
 
     @property
     def generated(self) -> int:
-        return sum(writer.generated for writer in self._writers)
+        return sum(state.generated for state in self._states)
 
     def lines(self, ahead: int) -> list[Line]:
         rules, sampling, count = self._rules, self._decoding.sampling, len(self.ids)
@@ -55,7 +55,7 @@ class BeamSearch:
             for text, beam in zip(texts, self._running, strict=True)
         ]
 
-    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
+    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[NewToken]:
         scores, ids, logprobs = np.split(np.array(rows, dtype=np.float32), 3, axis=1)
         totals = scores + np.array([beam.score for beam in self._running], dtype=np.float32)[:, None]
         length = len(self.ids) + 1
@@ -89,12 +89,12 @@ class BeamSearch:
         if not self.done:
             self._running = running
             return []
-        return [written for index in range(len(self._writers)) for written in self._write(index)]
+        return [written for index in range(len(self._states)) for written in self._write(index)]
 
-    def _write(self, index: int) -> list[Written]:
-        writer, beam = self._writers[index], self._finished[min(index, len(self._finished) - 1)]
+    def _write(self, index: int) -> list[NewToken]:
+        state, beam = self._states[index], self._finished[min(index, len(self._finished) - 1)]
         written = []
         for id, logprob in zip(beam.ids, beam.logprobs, strict=True):
-            if not writer.done:  # A stop string may end it early.
-                written.append((index, writer.add(Choice(id, logprob), None), writer.result))
+            if not state.done:  # A stop string may end it early.
+                written.append((index, state.add(Choice(id, logprob), None), state.result))
         return written

@@ -1,4 +1,4 @@
-"""How a text is written: as the request says, or else as the adapter's and the base's settings do."""
+"""Chooses sampling, beams and stop strings: from the request, or else from generation_config.json."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from loramux.model_files.generation import FILE, Settings, as_list, check_suppor
 from loramux.parameters import MAX_BEAMS, GenerationParameters
 from loramux.tasks.inputs import check_ids
 from loramux.tasks.rules import Rules
-from loramux.tasks.work import Model, Sampling
+from loramux.tasks.work import Sampling, TaskModel
 
 _USUAL_TOP_K = 50  # transformers' own, which a model that is set to sample was tried with
 
@@ -27,7 +27,7 @@ class Decoding:
 
 
 def choose_decoding(
-    parameters: GenerationParameters, settings: Settings, model: Model, lead: int, limit: int
+    parameters: GenerationParameters, settings: Settings, model: TaskModel, lead: int, limit: int
 ) -> Decoding:
     """The decoder is given `lead` tokens, and writes up to `limit`."""
 
@@ -73,8 +73,8 @@ def choose_decoding(
     )
 
 
-def _beams(parameters: GenerationParameters, settings: Settings, model: Model, samples: bool) -> int:
-    """What the request asks for turns the model's own beam search off."""
+def _beams(parameters: GenerationParameters, settings: Settings, model: TaskModel, samples: bool) -> int:
+    """A request that conflicts with the checkpoint's default beam search gets one beam."""
     beams = parameters.num_beams or min(settings.get("num_beams") or 1, MAX_BEAMS)
     conflicts = {
         "sampling": samples,
@@ -101,7 +101,7 @@ def _beams(parameters: GenerationParameters, settings: Settings, model: Model, s
 
 
 def _rules(
-    parameters: GenerationParameters, settings: Settings, model: Model, lead: int, limit: int
+    parameters: GenerationParameters, settings: Settings, model: TaskModel, lead: int, limit: int
 ) -> tuple[Rules, list[int]]:
     """Also gives the tokens that are never written."""
     ends, suppressed = model.vocabulary.end_ids, list(settings.get("suppress_tokens", ()))

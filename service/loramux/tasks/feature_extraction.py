@@ -10,19 +10,19 @@ from loramux.model_files.pooling import Pooling
 from loramux.parameters import EmbeddingParameters
 from loramux.tasks.budget import NUMBER_BYTES
 from loramux.tasks.inputs import Need, check_text, encode, encode_chat, token_ids, too_long
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 
 QUICK = True
 NEEDS_NO_HEAD = True
-# Fewer of another tokenizer's ids than this may by chance be how this one writes some text.
+# With fewer ids than this, another tokenizer's ids may survive decoding and encoding by chance.
 _TELLING_IDS = 32
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return model.pooling is not None
 
 
-def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
+def plan(item: Any, parameters: EmbeddingParameters, model: TaskModel) -> Plan:
     pooling = model.pooling
     assert pooling and model.embedding_window
     vocabulary = model.vocabulary.lowercased if pooling.lowercase else model.vocabulary
@@ -53,7 +53,7 @@ def plan(item: Any, parameters: EmbeddingParameters, model: Model) -> Plan:
     return Plan([Pass(ids, None, rows, condense=lambda read: pooling.pool(read, first))], finish)
 
 
-def _encode(text: Any, model: Model, pooling: Pooling, need: Need) -> tuple[list[int], int, int]:
+def _encode(text: Any, model: TaskModel, pooling: Pooling, need: Need) -> tuple[list[int], int, int]:
     """The tokens, and how many at their start and at their end are never cut."""
     if pooling.prompt or pooling.messages:
         check_text(text, model)  # A prompt must not hide an empty text.
@@ -79,7 +79,7 @@ def _encode(text: Any, model: Model, pooling: Pooling, need: Need) -> tuple[list
     return ids, 0, next((count for count, (one, other) in enumerate(endings) if one != other), 0)
 
 
-def _unpooled_tokens(model: Model, pooling: Pooling) -> int:
+def _unpooled_tokens(model: TaskModel, pooling: Pooling) -> int:
     """As sentence-transformers counts the prompt: framed alone, without a special token at its end."""
     if pooling.pools_prompt or not pooling.prompt or pooling.messages:
         return 0
@@ -87,7 +87,7 @@ def _unpooled_tokens(model: Model, pooling: Pooling) -> int:
     return len(ids) - (not model.vocabulary.special_ids.isdisjoint(ids[-1:]))
 
 
-def _own_ids(ids: list[Any], model: Model, pooling: Pooling) -> list[int]:
+def _own_ids(ids: list[Any], model: TaskModel, pooling: Pooling) -> list[int]:
     """Any ids give some vector, so they must show that they are this model's."""
     well_formed = ids and all(type(id) is int and id >= 0 for id in ids)
     if well_formed and (max(ids) >= model.embedding_rows or not _are_own(ids, model, pooling)):
@@ -98,7 +98,7 @@ def _own_ids(ids: list[Any], model: Model, pooling: Pooling) -> list[int]:
     return token_ids("The input", ids, model)
 
 
-def _are_own(ids: list[int], model: Model, pooling: Pooling) -> bool:
+def _are_own(ids: list[int], model: TaskModel, pooling: Pooling) -> bool:
     vocabulary = model.vocabulary
     frame, _, (start,) = vocabulary.frame([])
     before, after = ([], []) if pooling.messages else (frame[:start], frame[start:])

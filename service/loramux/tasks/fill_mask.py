@@ -10,18 +10,18 @@ from loramux.errors import InvalidInput
 from loramux.parameters import Candidate, FillMaskParameters
 from loramux.tasks.budget import ITEM_BYTES, NUMBER_BYTES
 from loramux.tasks.inputs import check_text, encode, fit, need_for
-from loramux.tasks.work import Model, Pass, Plan, TopTokens
+from loramux.tasks.work import Pass, Plan, TaskModel, TopTokens
 
 _MASK = re.compile(r"\[MASK\]|<mask>")
 _AT_START, _AFTER_SPACE, _ATTACHED = "", "a ", "a"
 _MAX_CANDIDATES = 5000  # for all of a text's masks, since each repeats the text
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return MASKED_LM in model.heads and "mask_token" in model.vocabulary.special_tokens
 
 
-def plan(text: Any, parameters: FillMaskParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: FillMaskParameters, model: TaskModel) -> Plan:
     vocabulary = model.vocabulary
     mask = vocabulary.special_tokens["mask_token"]
     mask_id = vocabulary.tokenizer.token_to_id(mask)
@@ -80,7 +80,7 @@ def _lead(before: str, number: int) -> str:
     return _AFTER_SPACE if before[-1:].isspace() else _ATTACHED if before or number else _AT_START
 
 
-def _target_id(target: str, lead: str, model: Model) -> int:
+def _target_id(target: str, lead: str, model: TaskModel) -> int:
     """The token that the target is after `lead`. A name such as `##ing` or `Ġcat` is that very token."""
     vocabulary = model.vocabulary
     named = vocabulary.tokenizer.token_to_id(target)

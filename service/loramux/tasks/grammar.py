@@ -9,7 +9,7 @@ import numpy as np
 
 from loramux.errors import InvalidInput
 from loramux.tasks.schemas import cannot_enforce, enforceable
-from loramux.tasks.work import Model
+from loramux.tasks.work import TaskModel
 from loramux.text import sandbox
 
 # Unbounded white space lets a weak model pad for ever.
@@ -28,7 +28,7 @@ _REASONS = {
 
 
 class JsonGrammar:
-    def __init__(self, schema: dict[str, Any], model: Model) -> None:
+    def __init__(self, schema: dict[str, Any], model: TaskModel) -> None:
         from llguidance import LLMatcher  # Only constrained generation needs it.
 
         if not model.vocabulary.end_ids:

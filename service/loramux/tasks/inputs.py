@@ -8,7 +8,7 @@ from tokenizers import Encoding
 
 from loramux.errors import InvalidInput, TooLarge
 from loramux.parameters import Label
-from loramux.tasks.work import Model
+from loramux.tasks.work import TaskModel
 from loramux.text.vocabulary import Framed
 
 # Which of a text's tokens are needed. With "fit", all are, and it is refused unless they fit the window.
@@ -19,7 +19,7 @@ _CHARACTERS_TRIED = 16
 _EMPTY = "The text is empty, or holds nothing that the model can read."
 
 
-def check_text(text: object, model: Model) -> str:
+def check_text(text: object, model: TaskModel) -> str:
     if not isinstance(text, str):
         raise InvalidInput(f"Expected a text, not {'null' if text is None else type(text).__name__}.")
     check_characters(len(text), model)
@@ -28,12 +28,12 @@ def check_text(text: object, model: Model) -> str:
     return text
 
 
-def check_characters(count: int, model: Model) -> None:
+def check_characters(count: int, model: TaskModel) -> None:
     if count > model.max_text_characters:
         raise TooLarge(f"The text has {count} characters, and the limit is {model.max_text_characters}.")
 
 
-def encode(text: object, model: Model, need: Need = "all") -> Encoding:
+def encode(text: object, model: TaskModel, need: Need = "all") -> Encoding:
     """Of a text that is far longer than the window, only a part that has the tokens that are needed."""
     text = check_text(text, model)
     part = None if need == "all" else _part(text, model, from_end=need == "end")
@@ -45,7 +45,7 @@ def encode(text: object, model: Model, need: Need = "all") -> Encoding:
     return encoding
 
 
-def _part(text: str, model: Model, from_end: bool) -> Encoding | None:
+def _part(text: str, model: TaskModel, from_end: bool) -> Encoding | None:
     """Over two windows of tokens, of which the outer one does not depend on where the text was cut."""
     size, window = _CHARACTERS_TRIED * model.window, model.window
     while 4 * size < len(text):
@@ -57,12 +57,12 @@ def _part(text: str, model: Model, from_end: bool) -> Encoding | None:
     return None
 
 
-def need_for(truncation: object, model: Model) -> Need:
+def need_for(truncation: object, model: TaskModel) -> Need:
     return "fit" if not truncation else "end" if model.vocabulary.cuts_left else "start"
 
 
 def encode_chat(
-    messages: list[dict[str, Any]], model: Model, need: Need, add_generation_prompt: bool = True
+    messages: list[dict[str, Any]], model: TaskModel, need: Need, add_generation_prompt: bool = True
 ) -> list[int]:
     """A template writes its own special tokens."""
     vocabulary = model.vocabulary
@@ -78,7 +78,7 @@ def encode_chat(
     return encode(vocabulary.chat_template(messages, add_generation_prompt), model, need).ids
 
 
-def check_ids(name: str, ids: list[Any], model: Model) -> None:
+def check_ids(name: str, ids: list[Any], model: TaskModel) -> None:
     for id in ids:
         if type(id) is not int or not 0 <= id < model.embedding_rows:
             raise InvalidInput(
@@ -86,18 +86,18 @@ def check_ids(name: str, ids: list[Any], model: Model) -> None:
             )
 
 
-def token_ids(name: str, ids: list[Any], model: Model) -> list[int]:
+def token_ids(name: str, ids: list[Any], model: TaskModel) -> list[int]:
     if not ids:
         raise InvalidInput(f"{name} is empty.")
     check_ids(name, ids, model)
     return list(ids)
 
 
-def too_long(tokens: int | str, model: Model, advice: str) -> InvalidInput:
+def too_long(tokens: int | str, model: TaskModel, advice: str) -> InvalidInput:
     return InvalidInput(f"The text has {tokens} tokens, and the model's window is {model.window}. {advice}")
 
 
-def fit(texts: list[list[int]], model: Model, truncation: str | None) -> Framed:
+def fit(texts: list[list[int]], model: TaskModel, truncation: str | None) -> Framed:
     """One text or a pair, framed. They are cut only by a `truncation` strategy, as transformers names them."""
     vocabulary, lengths = model.vocabulary, [len(text) for text in texts]
     frame_size = vocabulary.frame_size(len(texts))

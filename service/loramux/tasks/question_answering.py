@@ -11,18 +11,18 @@ from loramux.errors import InvalidInput
 from loramux.parameters import AnsweringParameters, AnswerSpan, Question
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 from loramux.text.abandonment import stop_if_abandoned
-from loramux.text.words import pieces, words
+from loramux.text.words import token_spans, words
 
 _USUAL_WINDOW, _USUAL_OVERLAP = 384, 128  # tokens, as SQuAD models are trained
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return SPAN_FINDER in model.heads
 
 
-def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
+def plan(item: Any, parameters: AnsweringParameters, model: TaskModel) -> Plan:
     if not isinstance(item, Question):
         raise InvalidInput("Expected a question and its context.")
     question, encoding = encode(item.question, model, "fit").ids, encode(item.context, model)
@@ -49,8 +49,10 @@ def plan(item: Any, parameters: AnsweringParameters, model: Model) -> Plan:
 
     def finish(reads: list[np.ndarray]) -> list[AnswerSpan]:
         text = item.context
-        units = words(text, encoding) if parameters.align_to_words else [[p] for p in pieces(text, encoding)]
-        bounds = {piece.token: (unit[0].start, unit[-1].end) for unit in units for piece in unit}
+        units = (
+            words(text, encoding) if parameters.align_to_words else [[p] for p in token_spans(text, encoding)]
+        )
+        bounds = {token_span.token: (unit[0].start, unit[-1].end) for unit in units for token_span in unit}
         best: dict[tuple[int, int], float] = {}
         nothing = 1.0
         for start, read in zip(starts, reads, strict=True):

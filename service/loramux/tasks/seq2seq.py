@@ -9,11 +9,11 @@ from loramux.parameters import GenerationParameters, Seq2SeqParameters
 from loramux.tasks.beams import BeamSearch
 from loramux.tasks.decoding import choose_decoding
 from loramux.tasks.inputs import check_text, encode, fit, need_for
-from loramux.tasks.work import Model, Pass, Plan, Writer
-from loramux.tasks.writer import affordable_tokens, make_writers
+from loramux.tasks.sequence_state import affordable_tokens, make_states
+from loramux.tasks.work import GenerationState, Pass, Plan, TaskModel
 
 
-def does(model: Model, task: str) -> bool:
+def serves_task(model: TaskModel, task: str) -> bool:
     """A checkpoint that names its tasks does no others, unless an adapter has taught it."""
     if not model.encoder_decoder or LANGUAGE_MODEL not in model.heads:
         return False
@@ -21,7 +21,7 @@ def does(model: Model, task: str) -> bool:
     return model.adapted or not named or any(name.startswith(task) for name in named)
 
 
-def plan_text(text: Any, parameters: Seq2SeqParameters, model: Model, settings: Settings) -> Plan:
+def plan_text(text: Any, parameters: Seq2SeqParameters, model: TaskModel, settings: Settings) -> Plan:
     check_text(text, model)  # A prefix must not hide an empty text.
     prefix = (settings.get("prefix") or "") if parameters.prefix is None else parameters.prefix
     need = need_for(parameters.truncation, model)
@@ -32,20 +32,22 @@ def plan_text(text: Any, parameters: Seq2SeqParameters, model: Model, settings: 
     )  # fmt: skip
 
 
-def plan_ids(source: list[int], parameters: GenerationParameters, model: Model, settings: Settings) -> Plan:
+def plan_ids(
+    source: list[int], parameters: GenerationParameters, model: TaskModel, settings: Settings
+) -> Plan:
     if parameters.prompt_logprobs or parameters.max_new_tokens == 0:
         raise InvalidInput("An encoder-decoder does not predict its prompt, so it cannot score one.")
     lead = [settings["decoder_start_token_id"]]
     decoding = choose_decoding(parameters, settings, model, len(lead), _limit(parameters, settings, model))
-    sequences = make_writers(source, lead, decoding, parameters, model)
-    writers: list[Writer] = list(sequences)
+    sequences = make_states(source, lead, decoding, parameters, model)
+    states: list[GenerationState] = list(sequences)
     if decoding.beams > 1:
-        writers = [BeamSearch(decoding, parameters.ignore_eos, lead, sequences)]
-    passes = [Pass(source, LANGUAGE_MODEL, (), writer=writer) for writer in writers]
+        states = [BeamSearch(decoding, parameters.ignore_eos, lead, sequences)]
+    passes = [Pass(source, LANGUAGE_MODEL, (), state=state) for state in states]
     return Plan(passes, lambda _: [sequence.result for sequence in sequences], prompt_tokens=len(source))
 
 
-def _limit(parameters: GenerationParameters, settings: Settings, model: Model) -> int:
+def _limit(parameters: GenerationParameters, settings: Settings, model: TaskModel) -> int:
     """`max_length` counts the decoder's start token."""
     limit = parameters.max_new_tokens or (parameters.max_length and parameters.max_length - 1)
     if limit is None:

@@ -5,14 +5,14 @@ from typing import Any
 from loramux.errors import InvalidInput
 from loramux.parameters import Seq2SeqParameters
 from loramux.tasks import seq2seq
-from loramux.tasks.work import Model, Plan
+from loramux.tasks.work import Plan, TaskModel
 
 
-def serves(model: Model) -> bool:
-    return seq2seq.does(model, "summarization")
+def serves(model: TaskModel) -> bool:
+    return seq2seq.serves_task(model, "summarization")
 
 
-def plan(text: Any, parameters: Seq2SeqParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: Seq2SeqParameters, model: TaskModel) -> Plan:
     if parameters.src_lang or parameters.tgt_lang:
         raise InvalidInput("`src_lang` and `tgt_lang` are for translation.")
     by_task = model.generation_settings

@@ -9,16 +9,16 @@ from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ClassificationParameters, Label, TextPair
 from loramux.tasks.budget import labels_bytes
 from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 
 QUICK = True
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return SEQUENCE_CLASSIFIER in model.heads
 
 
-def plan(item: Any, parameters: ClassificationParameters, model: Model) -> Plan:
+def plan(item: Any, parameters: ClassificationParameters, model: TaskModel) -> Plan:
     function = parameters.function_to_apply or _usual_function(model)
     return classify(item, parameters, model, SEQUENCE_CLASSIFIER, model.labels, function)
 
@@ -26,7 +26,7 @@ def plan(item: Any, parameters: ClassificationParameters, model: Model) -> Plan:
 def classify(
     item: Any,
     parameters: ClassificationParameters,
-    model: Model,
+    model: TaskModel,
     head: str,
     labels: Sequence[str],
     function: str,
@@ -50,7 +50,7 @@ def classify(
     return Plan([Pass(framed.ids, head, rows=None, type_ids=framed.type_ids)], finish)
 
 
-def _usual_function(model: Model) -> str:
+def _usual_function(model: TaskModel) -> str:
     if model.problem_type == "regression":
         return "none"
     return (

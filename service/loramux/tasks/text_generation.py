@@ -10,17 +10,17 @@ from loramux.parameters import Chat, GenerationParameters
 from loramux.tasks import seq2seq
 from loramux.tasks.decoding import choose_decoding
 from loramux.tasks.inputs import Need, encode, encode_chat, token_ids, too_long
-from loramux.tasks.work import Model, Pass, Plan, PromptLogprobs
-from loramux.tasks.writer import affordable_tokens, make_writers
+from loramux.tasks.sequence_state import affordable_tokens, make_states
+from loramux.tasks.work import Pass, Plan, PromptLogprobs, TaskModel
 
 _NO_MAX_LENGTH = 20  # what transformers has saved for a model whose author set none
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return LANGUAGE_MODEL in model.heads
 
 
-def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
+def plan(item: Any, parameters: GenerationParameters, model: TaskModel) -> Plan:
     prompt, settings = (
         _prompt(item, model, "end" if parameters.truncate else "fit"),
         model.generation_settings[""],
@@ -33,21 +33,20 @@ def plan(item: Any, parameters: GenerationParameters, model: Model) -> Plan:
         return seq2seq.plan_ids(prompt, parameters, model, settings)
     limit = _new_token_limit(len(prompt), parameters, model, settings)
     decoding = choose_decoding(parameters, settings, model, len(prompt), limit)
-    writers = make_writers(prompt, prompt, decoding, parameters, model)
+    states = make_states(prompt, prompt, decoding, parameters, model)
 
     def finish(reads: list[Any]) -> list[Generation]:
         return [
-            writer.result or writer.finish("length", read)
-            for writer, read in zip(writers, reads, strict=True)
+            state.result or state.finish("length", read) for state, read in zip(states, reads, strict=True)
         ]
 
     rows = range(len(prompt) - 1 if parameters.prompt_logprobs else 0)
     reduce = PromptLogprobs(parameters.top_logprobs)
-    passes = [Pass(prompt, LANGUAGE_MODEL, rows, reduce=reduce, writer=w if limit else None) for w in writers]
+    passes = [Pass(prompt, LANGUAGE_MODEL, rows, reduce=reduce, state=w if limit else None) for w in states]
     return Plan(passes, finish, prompt_tokens=len(prompt))
 
 
-def _prompt(item: Any, model: Model, need: Need) -> list[int]:
+def _prompt(item: Any, model: TaskModel, need: Need) -> list[int]:
     if isinstance(item, list):
         return token_ids("The prompt", item, model)
     if not isinstance(item, Chat):
@@ -58,7 +57,7 @@ def _prompt(item: Any, model: Model, need: Need) -> list[int]:
 
 
 def _new_token_limit(
-    prompt_tokens: int, parameters: GenerationParameters, model: Model, settings: Settings
+    prompt_tokens: int, parameters: GenerationParameters, model: TaskModel, settings: Settings
 ) -> int:
     room = model.window - prompt_tokens
     asked = parameters.max_new_tokens

@@ -10,9 +10,9 @@ from loramux.errors import InvalidInput
 from loramux.parameters import Entity, TaggedToken, TaggingParameters
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 from loramux.text.tagging import OUTSIDE, Scheme
-from loramux.text.words import Piece, pieces, words
+from loramux.text.words import TokenSpan, token_spans, words
 
 QUICK = True
 MAX_IGNORED_LABELS = 1000  # Each of a request's texts reads the list.
@@ -26,11 +26,11 @@ class Tagged(NamedTuple):
     end: int
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return TOKEN_CLASSIFIER in model.heads
 
 
-def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: TaggingParameters, model: TaskModel) -> Plan:
     count, most = len(parameters.ignore_labels), max(MAX_IGNORED_LABELS, len(model.labels))
     if count > most:
         raise InvalidInput(f"`ignore_labels` has {count} labels, and the limit is {most}.")
@@ -55,7 +55,7 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
         if scheme.outside and OUTSIDE in ignored:
             ignored.add(scheme.outside)
         if strategy in ("none", "simple"):
-            units = [[piece] for piece in pieces(text, encoding)]
+            units = [[token_span] for token_span in token_spans(text, encoding)]
         else:
             units = words(text, encoding)
         tags = [_tag(unit, scores, strategy, model.labels) for unit in units]
@@ -79,13 +79,13 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
     return Plan(passes, finish)
 
 
-def _tag(word: list[Piece], scores: np.ndarray, strategy: str, labels: Sequence[str]) -> Tagged:
+def _tag(word: list[TokenSpan], scores: np.ndarray, strategy: str, labels: Sequence[str]) -> Tagged:
     row = scores[word[0].token]
     if strategy in ("average", "max"):
-        rows = scores[[piece.token for piece in word]]
+        rows = scores[[token_span.token for token_span in word]]
         row = rows.mean(0) if strategy == "average" else rows[rows.max(1).argmax()]
     best = row.argmax()
-    return Tagged(labels[best], float(row[best]), word[0].start, max(piece.end for piece in word))
+    return Tagged(labels[best], float(row[best]), word[0].start, max(token_span.end for token_span in word))
 
 
 def spans(tags: Sequence[Tagged], scheme: Scheme) -> Iterator[Tagged]:

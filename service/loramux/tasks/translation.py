@@ -6,16 +6,16 @@ from typing import Any
 from loramux.errors import InvalidInput
 from loramux.parameters import Seq2SeqParameters
 from loramux.tasks import seq2seq
-from loramux.tasks.work import Model, Plan
+from loramux.tasks.work import Plan, TaskModel
 
 _PAIR = re.compile(r"translation_(\w+)_to_(\w+)")
 
 
-def serves(model: Model) -> bool:
-    return seq2seq.does(model, "translation")
+def serves(model: TaskModel) -> bool:
+    return seq2seq.serves_task(model, "translation")
 
 
-def plan(text: Any, parameters: Seq2SeqParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: Seq2SeqParameters, model: TaskModel) -> Plan:
     by_task = model.generation_settings
     pairs = {(found[1], found[2]): by_task[name] for name in by_task if (found := _PAIR.fullmatch(name))}
     fitting = [

@@ -17,7 +17,7 @@ IMPOSSIBLE = -1e9  # the score of a token that a beam may not take
 
 
 @dataclass(frozen=True)
-class Model:
+class TaskModel:
     """A base with an adapter or without, as a task sees it for one request."""
 
     heads: frozenset[str]
@@ -75,7 +75,7 @@ class Choice:
 
 @dataclass(slots=True)
 class Line:
-    """A text that wants its next token."""
+    """One row of the sampler's batch: a sequence or a beam that needs its next token."""
 
     sampling: Sampling
     text: "array[int]"  # what the decoder was given, then what it generated
@@ -84,40 +84,40 @@ class Line:
     forced: int | None = None
     allowed: np.ndarray | None = None  # a bit for each token, lowest first, in bytes
     draw: float = 0.0  # uniform in [0, 1)
-    parent: int = 0  # which of its writer's last lines it continues
+    parent: int = 0  # in beam search, the index of the previous step's line that it continues
 
 
-# A sequence's number among its writer's, its new token, and its whole answer if that was the last.
-Written = tuple[int, Token, Generation | None]
+# The sequence's index within its `GenerationState`, the token, and the whole answer if the token is the last.
+NewToken = tuple[int, Token, Generation | None]
 
 
-class Writer(Protocol):
+class GenerationState(Protocol):
     """The state of one generated sequence, or of one beam search."""
 
-    width: int  # the most lines that it has at once
+    width: int  # the number of beams, or 1
     candidates: int  # how many of the best tokens it wants for each line; 0 to be given one chosen token
     limit: int  # new tokens
-    runs_ahead: bool  # whether its line can be given before the token before it is known
-    prepares: bool  # whether `lines` may be slow the first time after a token
+    runs_ahead: bool  # whether the next step can launch before the last token is read back
+    prepares: bool  # whether `lines` computes a grammar's mask, which is slow once for each token
 
     @property
     def done(self) -> bool: ...
 
     @property
     def ids(self) -> list[int]:
-        """Of its first line."""
+        """The generated tokens; in beam search, the best running beam's."""
 
     @property
     def generated(self) -> int:
-        """Tokens in its answers."""
+        """How many tokens it has generated for the response."""
 
     def lines(self, ahead: int) -> list[Line]:
         """`ahead` is how many tokens were sampled and not yet accepted. The lines' `text`s lack them.
 
-        The lines hold good only until the next call.
+        The lines are valid only until the next call.
         """
 
-    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
+    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[NewToken]:
         """A row for each line, from `engine.sampler`. `read` is what its pass read from the prompt."""
 
 
@@ -138,14 +138,14 @@ class PromptLogprobs:
 
 @dataclass(slots=True)
 class Pass:
-    """One sequence's trip through the model, and what to read from it."""
+    """One sequence's forward pass, and which outputs to read from it."""
 
     ids: list[int]
     head: str | None  # None reads the backbone's own output
     rows: Sequence[int] | None  # ascending positions in `ids`; None is the one row that a classifier pools
     type_ids: list[int] | None = None
     reduce: TopTokens | PromptLogprobs | None = None  # shrinks a vocabulary head's output on the device
-    writer: Writer | None = None  # goes on generating after `ids`, or from them on an encoder-decoder
+    state: GenerationState | None = None  # goes on generating after `ids`, or from them on an encoder-decoder
     attention: tuple[int, int | None] | None = None  # a layer and head whose weights are read instead
     condense: Callable[[np.ndarray], np.ndarray] | None = None  # shrinks its rows as soon as all are read
 

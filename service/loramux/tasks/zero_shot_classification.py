@@ -8,14 +8,14 @@ from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import Label, ZeroShotParameters
 from loramux.tasks.budget import labels_bytes
 from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return SEQUENCE_CLASSIFIER in model.heads and len(model.labels) > 1 and _find("entail", model) is not None
 
 
-def plan(text: Any, parameters: ZeroShotParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: ZeroShotParameters, model: TaskModel) -> Plan:
     labels = parameters.candidate_labels
     model.budget.answer(labels_bytes(labels))
     premise = encode(text, model, need_for(parameters.truncation, model)).ids
@@ -38,5 +38,5 @@ def plan(text: Any, parameters: ZeroShotParameters, model: Model) -> Plan:
     return Plan(passes, finish)
 
 
-def _find(start: str, model: Model) -> Any:
+def _find(start: str, model: TaskModel) -> Any:
     return next((index for index, label in enumerate(model.labels) if label.lower().startswith(start)), None)

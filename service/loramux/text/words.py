@@ -12,13 +12,13 @@ _ATTACHED = regex.compile(r"[\p{M}\u200d\p{Emoji_Modifier}]{0,30}")
 _UNSPACED_SCRIPT = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 
 
-class Piece(NamedTuple):
+class TokenSpan(NamedTuple):
     token: int  # its index in the encoding
     start: int
     end: int
 
 
-def pieces(text: str, encoding: Encoding) -> list[Piece]:
+def token_spans(text: str, encoding: Encoding) -> list[TokenSpan]:
     """The tokens that cover visible text, without spaces at their edges."""
     found = []
     for token, (start, end) in enumerate(encoding.offsets):
@@ -27,22 +27,26 @@ def pieces(text: str, encoding: Encoding) -> list[Piece]:
             start += len(covered) - len(covered.lstrip())
             attached = _ATTACHED.match(text, start + len(stripped))  # A normalizer may have dropped accents.
             assert attached
-            found.append(Piece(token, start, attached.end()))
+            found.append(TokenSpan(token, start, attached.end()))
     return found
 
 
-def words(text: str, encoding: Encoding) -> list[list[Piece]]:
+def words(text: str, encoding: Encoding) -> list[list[TokenSpan]]:
     names, word_ids = encoding.tokens, encoding.word_ids
-    found: list[list[Piece]] = []
-    for piece in pieces(text, encoding):
+    found: list[list[TokenSpan]] = []
+    for token_span in token_spans(text, encoding):
         if found:
             last = found[-1][-1]
-            same_word_id = word_ids[last.token] == word_ids[piece.token]
-            word_piece = same_word_id and names[piece.token].startswith("##")
-            if word_piece or piece.start < last.end or _joins(text, last.end, piece.start, same_word_id):
-                found[-1].append(piece)
+            same_word_id = word_ids[last.token] == word_ids[token_span.token]
+            word_piece = same_word_id and names[token_span.token].startswith("##")
+            if (
+                word_piece
+                or token_span.start < last.end
+                or _joins(text, last.end, token_span.start, same_word_id)
+            ):
+                found[-1].append(token_span)
                 continue
-        found.append([piece])
+        found.append([token_span])
     return found
 
 

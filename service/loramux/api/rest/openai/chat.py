@@ -87,13 +87,13 @@ class ChatRequest(shared.OpenAIRequest):
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         choices = [{"index": index, **opening} for index in range(self.n or 1)]
         async for deltas in stream:
-            choices += map(self._piece, deltas)
+            choices += map(self._chunk_choice, deltas)
             yield [heading | {"choices": [choice]} for choice in choices]
             choices = []
         if self.wants_usage:
             yield [heading | {"choices": [], "usage": shared.usage(stream.answer)}]
 
-    def _piece(self, delta: Delta) -> dict[str, Any]:
+    def _chunk_choice(self, delta: Delta) -> dict[str, Any]:
         return {
             "index": delta.index,
             "delta": {"content": delta.token.text},

@@ -11,12 +11,12 @@ from loramux.parameters import GenerationParameters
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.decoding import Decoding
 from loramux.tasks.grammar import JsonGrammar
-from loramux.tasks.work import Choice, Line, Model, Written
+from loramux.tasks.work import Choice, Line, NewToken, TaskModel
 from loramux.text.stream import TextStream
 from loramux.text.vocabulary import Vocabulary
 
 
-def affordable_tokens(parameters: GenerationParameters, model: Model) -> int:
+def affordable_tokens(parameters: GenerationParameters, model: TaskModel) -> int:
     """The most that each of an input's sequences can write, within its share of the request's answer."""
     token_bytes = ITEM_BYTES * parameters.num_return_sequences * (1 + parameters.top_logprobs)
     return max(
@@ -25,9 +25,9 @@ def affordable_tokens(parameters: GenerationParameters, model: Model) -> int:
     )
 
 
-def make_writers(
-    prompt: list[int], lead: list[int], decoding: Decoding, parameters: GenerationParameters, model: Model
-) -> list["SequenceWriter"]:
+def make_states(
+    prompt: list[int], lead: list[int], decoding: Decoding, parameters: GenerationParameters, model: TaskModel
+) -> list["SequenceState"]:
     """One for each sequence that is asked for. `lead` is what the decoder is given before it writes."""
     count = parameters.num_return_sequences
     model.budget.run(max(count, decoding.beams), len(prompt))
@@ -38,14 +38,14 @@ def make_writers(
     if decoding.sampling.temperature:  # JSON keeps 53 bits exactly.
         seed = secrets.randbits(53) if parameters.seed is None else parameters.seed
     return [
-        SequenceWriter(
+        SequenceState(
             prompt, lead, decoding, parameters, model.vocabulary, seed, index, grammar and grammar.fork()
         )
         for index in range(count)
     ]
 
 
-class SequenceWriter:
+class SequenceState:
     width, candidates = 1, 0
 
     def __init__(
@@ -65,7 +65,7 @@ class SequenceWriter:
         self.result: Generation | None = None
         self._rules, self._stop, self._vocabulary = rules, decoding.stop, vocabulary
         self._seed, self._grammar = seed, grammar
-        # Its own, so that neighbours cannot change its text.
+        # A generator for each sequence, so that other sequences in the batch cannot change its draws.
         self._random = None if seed is None else random.Random(f"{seed} {index}")
         # For the next token, and the one after:
         self._draws = [self._random.random(), self._random.random()] if self._random else [0.0, 0.0]
@@ -97,7 +97,7 @@ class SequenceWriter:
             line.allowed = self._grammar.allowed() if self._grammar else None
         return [line]
 
-    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[Written]:
+    def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[NewToken]:
         token = self.add(Choice.from_row(rows[0], self.parameters.top_logprobs), read)
         return [(0, token, self.result)]
 
