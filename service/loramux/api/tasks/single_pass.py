@@ -55,9 +55,10 @@ def _task(
     body.parameters_class = parameters
 
     def rpc_work(message: Any) -> Work:
-        values = {option: getattr(message, option) for option in required}
+        inputs = list(rpc_inputs(message))
+        values = {option: getattr(message, option) for option in required}  # An empty list is not "set".
         values |= message_fields(message, parameters.__dataclass_fields__)
-        return Work(list(rpc_inputs(message)), parameters(**values))
+        return Work(inputs, parameters(**values))
 
     return WireTask(name, summary, body, response, rpc, rpc_work, lambda _, each: list(map(rpc_result, each)))
 
