@@ -80,7 +80,9 @@ def generation_parameters(values: dict[str, Any], stream: bool = False) -> Gener
         check_range("max_new_tokens", values.get("max_new_tokens"), 1)
     filters = values.get("top_k") or values.get("min_p") or "top_p" in values
     several = values.get("num_return_sequences", 1) > 1 and values.get("num_beams", 1) == 1
-    return GenerationParameters(**{"do_sample": True if filters or several else None} | values)
+    if filters or several:
+        values = {"do_sample": True} | values
+    return GenerationParameters(**values)
 
 
 def show_token(token: Token) -> GeneratedToken:
