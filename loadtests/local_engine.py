@@ -14,15 +14,15 @@ from loramux.engine.settings import EngineSettings
 from loramux.jobs import Delta, Done, Event, Failed, Job
 
 
-def _rewriting(
+def _seq2seq(
     truncation: bool = False,
     prefix: str | None = None,
     src_lang: str | None = None,
     tgt_lang: str | None = None,
     **generation: Any,
-) -> parameters.RewritingParameters:
+) -> parameters.Seq2SeqParameters:
     settings = parameters.GenerationParameters(**generation)
-    return parameters.RewritingParameters(settings, truncation, prefix, src_lang, tgt_lang)
+    return parameters.Seq2SeqParameters(settings, truncation, prefix, src_lang, tgt_lang)
 
 
 PARAMETERS: dict[str, Callable[..., Any]] = {
@@ -30,8 +30,8 @@ PARAMETERS: dict[str, Callable[..., Any]] = {
     "text-classification": parameters.ClassificationParameters,
     "token-classification": parameters.TaggingParameters,
     "text-generation": parameters.GenerationParameters,
-    "summarization": _rewriting,
-    "translation": _rewriting,
+    "summarization": _seq2seq,
+    "translation": _seq2seq,
     "question-answering": parameters.AnsweringParameters,
     "zero-shot-classification": parameters.ZeroShotParameters,
     "feature-extraction": parameters.EmbeddingParameters,

@@ -7,12 +7,12 @@ import numpy as np
 
 from loramux.adapters.blueprint import TOKEN_CLASSIFIER
 from loramux.errors import InvalidInput
-from loramux.parameters import TaggingParameters
+from loramux.parameters import Entity, TaggedToken, TaggingParameters
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.inputs import encode, softmax, window_starts
-from loramux.tasks.work import Model, Pass, Plan
+from loramux.tasks.work import Pass, Plan, TaskModel
 from loramux.text.tagging import OUTSIDE, Scheme
-from loramux.text.words import Piece, pieces, words
+from loramux.text.words import TokenSpan, token_spans, words
 
 QUICK = True
 MAX_IGNORED_LABELS = 1000  # Each of a request's texts reads the list.
@@ -26,11 +26,11 @@ class Tagged(NamedTuple):
     end: int
 
 
-def serves(model: Model) -> bool:
+def serves(model: TaskModel) -> bool:
     return TOKEN_CLASSIFIER in model.heads
 
 
-def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
+def plan(text: Any, parameters: TaggingParameters, model: TaskModel) -> Plan:
     count, most = len(parameters.ignore_labels), max(MAX_IGNORED_LABELS, len(model.labels))
     if count > most:
         raise InvalidInput(f"`ignore_labels` has {count} labels, and the limit is {most}.")
@@ -48,43 +48,44 @@ def plan(text: Any, parameters: TaggingParameters, model: Model) -> Plan:
         offset = framed.starts[0] - start
         passes.append(Pass(framed.ids, TOKEN_CLASSIFIER, range(first + offset, stop + offset)))
 
-    def finish(reads: list[np.ndarray]) -> list[dict[str, Any]]:
+    def finish(reads: list[np.ndarray]) -> Sequence[Entity | TaggedToken]:
         scores = softmax(np.concatenate(reads))
         strategy, scheme = parameters.aggregation_strategy, Scheme.of(model.labels)
         ignored = set(parameters.ignore_labels)
         if scheme.outside and OUTSIDE in ignored:
             ignored.add(scheme.outside)
         if strategy in ("none", "simple"):
-            units = [[piece] for piece in pieces(text, encoding)]
+            units = [[token_span] for token_span in token_spans(text, encoding)]
         else:
             units = words(text, encoding)
         tags = [_tag(unit, scores, strategy, model.labels) for unit in units]
-        if strategy == "none":
-            lead = framed.starts[0]
-            found = [
-                (tag, {"entity": tag.label, "index": u[0].token + lead})
-                for tag, u in zip(tags, units, strict=True)
+        if strategy != "none":
+            tags = list(spans(tags, scheme))
+        kept = [(at, tag) for at, tag in enumerate(tags) if tag.label not in ignored]
+        model.budget.answer(sum(ITEM_BYTES + len(tag.label) + tag.end - tag.start for _, tag in kept))
+        if strategy != "none":
+            return [
+                Entity(entity_group=label, score=score, word=text[start:end], start=start, end=end)
+                for _, (label, score, start, end) in kept
             ]
-        else:
-            found = [(span, {"entity_group": span.label}) for span in spans(tags, scheme)]
-        found = [(tag, fields) for tag, fields in found if tag.label not in ignored]
-        model.budget.answer(sum(ITEM_BYTES + len(tag.label) + tag.end - tag.start for tag, _ in found))
+        indexes = [unit[0].token + framed.starts[0] for unit in units]
         return [
-            fields
-            | {"score": tag.score, "word": text[tag.start : tag.end], "start": tag.start, "end": tag.end}
-            for tag, fields in found
+            TaggedToken(
+                entity=label, index=indexes[at], score=score, word=text[start:end], start=start, end=end
+            )
+            for at, (label, score, start, end) in kept
         ]
 
     return Plan(passes, finish)
 
 
-def _tag(word: list[Piece], scores: np.ndarray, strategy: str, labels: Sequence[str]) -> Tagged:
+def _tag(word: list[TokenSpan], scores: np.ndarray, strategy: str, labels: Sequence[str]) -> Tagged:
     row = scores[word[0].token]
     if strategy in ("average", "max"):
-        rows = scores[[piece.token for piece in word]]
+        rows = scores[[token_span.token for token_span in word]]
         row = rows.mean(0) if strategy == "average" else rows[rows.max(1).argmax()]
     best = row.argmax()
-    return Tagged(labels[best], float(row[best]), word[0].start, max(piece.end for piece in word))
+    return Tagged(labels[best], float(row[best]), word[0].start, max(token_span.end for token_span in word))
 
 
 def spans(tags: Sequence[Tagged], scheme: Scheme) -> Iterator[Tagged]:

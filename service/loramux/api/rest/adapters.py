@@ -11,7 +11,7 @@ from loramux.api import resources
 from loramux.api.json_text import parse_json
 from loramux.api.rest.multipart import receive_form
 from loramux.api.rest.routing import ApiRequest, GeneratorResponse, PageQuery, QueryFields, create_router
-from loramux.api.wire import Int32, Items, Wire, numbered
+from loramux.api.validation import Int32, Items, StrictModel, numbered
 from loramux.gateway.types import Page
 from loramux.store.records import Adapter, Change, Version
 
@@ -47,16 +47,16 @@ class UploadForm(BaseModel):
     labels: str = Field("", description="A JSON list of the head's label names.")
 
 
-class _Labels(Wire):
+class _Labels(StrictModel):
     labels: Items[str] | None
 
 
-class TrafficRule(Wire):
+class TrafficRule(StrictModel):
     weights: Annotated[dict[str, Int32], Field(fail_fast=True, examples=[{"1": 100}])]
     """Whole percentages by version, which sum to 100."""
 
 
-class NoFields(Wire):
+class NoFields(StrictModel):
     """It refuses a field such as `version`, which would otherwise be ignored."""
 
 

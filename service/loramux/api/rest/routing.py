@@ -17,14 +17,14 @@ from starlette.requests import ClientDisconnect
 from loramux.api.json_text import parse_json
 from loramux.api.rest.errors import Protocol, error_response, error_schemas
 from loramux.api.statuses import presentable
-from loramux.api.wire import Int32, Wire, explain
+from loramux.api.validation import Int32, StrictModel, explain
 from loramux.errors import Cancelled, InvalidInput, PermissionDenied, TooLarge
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.names import quoted
 from loramux.gateway.types import Caller, Scope
 
 
-class QueryFields(Wire):
+class QueryFields(StrictModel):
     """A query string, where every value arrives as text."""
 
     model_config = ConfigDict(strict=False)
