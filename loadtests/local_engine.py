@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loramux import parameters
 from loramux.engine.engine import Engine
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.jobs import Delta, Done, Event, Failed, Job
 
 

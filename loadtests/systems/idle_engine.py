@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.jobs import AdapterReport, BaseInfo, Done, EngineStats, Event, Job
 
 LABEL = "idle"

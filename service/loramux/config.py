@@ -26,7 +26,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from loramux.engine.settings import Dtype, EngineSettings, KernelBuild, Quantization
+from loramux.engine_settings import Dtype, EngineSettings, KernelBuild, Quantization
 from loramux.errors import StartupError
 from loramux.placeholders import has_placeholder
 from loramux.settings_file import read_settings_file

@@ -9,8 +9,8 @@ from loramux.engine.lora.spill import Spill
 from loramux.engine.model_runner import ModelRunner
 from loramux.engine.models import readout
 from loramux.engine.models.heads import Shell
-from loramux.engine.settings import EngineSettings
 from loramux.engine.transfer import SideStream
+from loramux.engine_settings import EngineSettings
 from loramux.errors import StartupError
 from tests.support.engines import LocalEngine, wait_until
 from tests.support.models import make_adapter

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.errors import Cancelled, InvalidAdapter, InvalidInput, LoramuxError, StartupError
 from loramux.jobs import (
     AdapterReport,

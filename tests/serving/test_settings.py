@@ -7,7 +7,7 @@ import pytest
 
 from loramux.config import BaseConfig, Config, RequestLimits, StoreConfig, TenantDefaults, load_config
 from loramux.engine.models.checkpoint import Checkpoint
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.errors import StartupError
 from loramux.serving import pinning
 from loramux.serving.scaling import gpu_shares, replica_settings

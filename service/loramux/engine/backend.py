@@ -10,8 +10,8 @@ import torch
 
 from loramux.engine.kernels.cpu import CpuKernels, library
 from loramux.engine.kernels.twins import Kernels
-from loramux.engine.settings import EngineSettings
 from loramux.engine.transfer import Inputs, StagedInputs
+from loramux.engine_settings import EngineSettings
 from loramux.errors import StartupError
 
 # Their activations pass 65,504. transformers clamps T5's, which changes its answers with no error.

@@ -28,11 +28,11 @@ from loramux.engine.models.checkpoint import locate
 from loramux.engine.planning import Planner
 from loramux.engine.scheduler import PaddedScheduler, PagedScheduler, Scheduler
 from loramux.engine.sequence import Emit, Request
-from loramux.engine.settings import EngineSettings
 from loramux.engine.stats import Observations
 from loramux.engine.step_loop import StepLoop
 from loramux.engine.text_stage import TextStage
 from loramux.engine.transfer import SideStream
+from loramux.engine_settings import EngineSettings
 from loramux.errors import Cancelled, DeadlineExceeded, LoramuxError, StartupError, Unavailable
 from loramux.jobs import AdapterReport, BaseInfo, Delta, Done, EngineStats, Event, Failed, Job
 

@@ -7,8 +7,8 @@ from loramux.adapters.adapter import Traits
 from loramux.engine.models.base import Base
 from loramux.engine.models.families import Shape, pooled_row
 from loramux.engine.sequence import Request, Sequence
-from loramux.engine.settings import EngineSettings
 from loramux.engine.text_stage import Work
+from loramux.engine_settings import EngineSettings
 from loramux.errors import InvalidInput, TooLarge, UnsupportedTask
 from loramux.jobs import Done
 from loramux.model_files.generation import overlay

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from loramux.engine.backend import Backend
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.errors import StartupError
 
 GIB = 1 << 30

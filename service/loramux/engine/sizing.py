@@ -15,7 +15,7 @@ from loramux.engine.models.base import Base
 from loramux.engine.models.families import Shape, kv_shape_of
 from loramux.engine.resources import GIB
 from loramux.engine.sampling_batch import SamplingBatch
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.errors import StartupError
 from loramux.parameters import MAX_ALTERNATIVES
 from loramux.tasks.work import PromptLogprobs

@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 
 from loramux import logs
 from loramux.config import Config, with_node_listeners
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.errors import LoramuxError
 from loramux.gateway.wire import Peer, Trial
 from loramux.logs import lifecycle

@@ -7,7 +7,7 @@ from typing import Any
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
 from loramux.config import Autoscaling, BaseConfig, Config
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 
 LOAD_METRIC = "requests"
 

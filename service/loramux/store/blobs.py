@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from loramux.config import Config
-from loramux.errors import StartupError, Unavailable
+from loramux.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +28,6 @@ class Blobs(Protocol):
 
     def delete(self, key: str) -> None:
         """Remove a blob, or what a killed `put` left of it, if there is any."""
-
-
-def open_blobs(config: Config, create: bool = True) -> Blobs:
-    """`create` makes the folder if it is not there."""
-    place = config.store.blobs or str(config.data_dir / "blobs")
-    if place.startswith("s3://"):
-        try:
-            from loramux.store.s3 import S3Blobs
-        except ImportError:
-            raise StartupError("S3 needs an extra: pip install 'loramux[s3]'.") from None
-        return S3Blobs(place, config.store.s3_endpoint)
-    if "://" in place:
-        raise StartupError(f"`store.blobs` must be a folder or s3://BUCKET/PREFIX, not {place}.")
-    root = Path(place).expanduser()
-    try:
-        if create:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return FolderBlobs(root)
-    except OSError as error:
-        raise StartupError(f"Cannot use {place} for blobs: {error.strerror}.") from None
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Literal
 
 from loramux.config import Config
-from loramux.errors import Unavailable
-from loramux.store.blobs import Blobs, open_blobs
+from loramux.errors import StartupError, Unavailable
+from loramux.store.blobs import Blobs, FolderBlobs
 from loramux.store.collection import Garbage
 from loramux.store.scratch import Scratch
 
@@ -107,6 +107,26 @@ class Vault:
 
 def open_vault(config: Config) -> Vault:
     return Vault(open_blobs(config), Scratch(config.data_dir / "scratch"))
+
+
+def open_blobs(config: Config, create: bool = True) -> Blobs:
+    """`create` makes the folder if it is not there."""
+    place = config.store.blobs or str(config.data_dir / "blobs")
+    if place.startswith("s3://"):
+        try:
+            from loramux.store.s3 import S3Blobs
+        except ImportError:
+            raise StartupError("S3 needs an extra: pip install 'loramux[s3]'.") from None
+        return S3Blobs(place, config.store.s3_endpoint)
+    if "://" in place:
+        raise StartupError(f"`store.blobs` must be a folder or s3://BUCKET/PREFIX, not {place}.")
+    root = Path(place).expanduser()
+    try:
+        if create:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return FolderBlobs(root)
+    except OSError as error:
+        raise StartupError(f"Cannot use {place} for blobs: {error.strerror}.") from None
 
 
 def _upload_key(blob_id: str) -> str:

@@ -12,11 +12,10 @@ import sqlalchemy as sa
 from loramux.config import Config
 from loramux.errors import Unavailable
 from loramux.store import schema
-from loramux.store.blobs import open_blobs
 from loramux.store.catalog import database_url
 from loramux.store.database import Database
 from loramux.store.scratch import Scratch
-from loramux.store.vault import Vault
+from loramux.store.vault import Vault, open_blobs
 
 _FAULTS = {"missing": "its blob is missing", "damaged": "its blob does not match its digest"}
 

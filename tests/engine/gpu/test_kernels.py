@@ -17,7 +17,7 @@ from loramux.engine.kernels.stack import Activation, NormWeights
 from loramux.engine.kernels.triton import TritonKernels, pointwise
 from loramux.engine.kernels.twins.attention import slots_of
 from loramux.engine.lora.table import FlatAdapter, flatten, runs_of
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from tests.support.devices import DEVICE, DTYPES
 
 TRITON = [("triton", dtype) for dtype in DTYPES]

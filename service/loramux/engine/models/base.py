@@ -22,7 +22,7 @@ from loramux.engine.models.heads import Head, load_heads
 from loramux.engine.models.packed import PackedBackbone
 from loramux.engine.models.sample_text import SAMPLE_TEXT
 from loramux.engine.resources import choose_quantization
-from loramux.engine.settings import EngineSettings
+from loramux.engine_settings import EngineSettings
 from loramux.errors import InvalidModelFile, StartupError
 from loramux.model_files.generation import Settings
 from loramux.model_files.pooling import Pooling, read_pooling

@@ -1,4 +1,4 @@
-"""How one base is loaded and run. Imports no torch, so that the launcher and the gateway can read it."""
+"""How one base is loaded and run. `config.py` makes these settings, and the engine reads them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,9 +22,8 @@ class EngineSettings:
 
     max_batch_tokens: int | None = None  # a step's budget; None is chosen by device
     max_sequences: int | None = None  # generations that run at once; None is chosen by device
-    max_queued_tokens: int | None = (
-        None  # past this, tenants beyond their share are refused; None is by device
-    )
+    # Past this, tenants that hold more than their share are refused. None is chosen by device.
+    max_queued_tokens: int | None = None
     kv_cache_bytes: int | None = None  # None is sized from free memory
     kv_page_tokens: int = 16
     adapter_cache_bytes: int = 2 << 30
