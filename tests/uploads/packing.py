@@ -1,6 +1,7 @@
 """Builds the folders and archives that clients send."""
 
 import io
+import pickle
 import random
 import tarfile
 import zipfile
@@ -8,8 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from loramux.errors import LoramuxError
 from loramux.uploads import gather
-from loramux.uploads.compression import zstd
+from loramux.uploads.archives import extract, zstd
 
 Files = dict[str, bytes]
 LIMIT = 1 << 20
@@ -65,6 +67,19 @@ def write(folder: Path, files: Files) -> Path:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     return folder
+
+
+def unpack_in_this_process(monkeypatch) -> None:
+    """For tests of hundreds of archives, where starting a process for each would take most of the time."""
+
+    def run(command, **_):
+        archive, destination, max_bytes = command[-3:]
+        try:
+            extract(Path(archive), Path(destination), int(max_bytes))
+        except LoramuxError as error:
+            return pickle.dumps(error)
+
+    monkeypatch.setattr("subprocess.check_output", run)
 
 
 def gathered(scratch: Path, files: Files, max_bytes: int = LIMIT) -> Files:

@@ -6,7 +6,17 @@ import pytest
 
 from loramux.errors import InvalidAdapter, TooLarge
 from loramux.uploads import adapter_files, gather
-from tests.uploads.packing import ADAPTER, LIMIT, PACKERS, gathered, tar_of, under, write, zip_of
+from tests.uploads.packing import (
+    ADAPTER,
+    LIMIT,
+    PACKERS,
+    gathered,
+    tar_of,
+    under,
+    unpack_in_this_process,
+    write,
+    zip_of,
+)
 
 CONFIG = {"adapter_config.json": b"{}"}
 TOKENIZER = {"tokenizer.json": b"t", "tokenizer_config.json": b"c", "chat_template.jinja": b"j"}
@@ -15,8 +25,9 @@ TORCH_ZIP = zip_of({"adapter_model/data.pkl": b"pickle", "adapter_model/data/0":
 
 
 @pytest.fixture(params=["folder", *PACKERS])
-def sent(request):
+def sent(request, monkeypatch):
     """Turns files into what a client sends. An archive's name says nothing of its format."""
+    unpack_in_this_process(monkeypatch)
     return lambda files: files if request.param == "folder" else {"upload": PACKERS[request.param](files)}
 
 
@@ -78,6 +89,12 @@ def test_what_is_not_one_peft_adapter_is_refused_with_the_cause(tmp_path, sent, 
 def test_a_lone_file_that_is_no_adapter_is_named(tmp_path, files, cause):
     with pytest.raises(InvalidAdapter, match=cause):
         gathered(tmp_path, files)
+
+
+@pytest.mark.parametrize("kind", PACKERS)
+def test_each_format_unpacks_within_the_limits_of_its_process(tmp_path, kind):
+    files = ADAPTER | {"adapter_model.safetensors": bytes(LIMIT // 2)}
+    assert gathered(tmp_path, {"Zoë": PACKERS[kind](files)}) == files
 
 
 def test_a_zip_with_windows_separators_loads(tmp_path):

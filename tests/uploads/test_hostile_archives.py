@@ -14,7 +14,16 @@ import zlib
 import pytest
 
 from loramux.errors import InvalidAdapter, TooLarge
-from tests.uploads.packing import ADAPTER, PACKERS, gathered, tar_of, under, write, zip_of
+from tests.uploads.packing import (
+    ADAPTER,
+    PACKERS,
+    gathered,
+    tar_of,
+    under,
+    unpack_in_this_process,
+    write,
+    zip_of,
+)
 
 MIB = 1 << 20
 
@@ -37,7 +46,8 @@ def damage(archive: bytes, chance: random.Random) -> bytes:
 
 
 @pytest.mark.parametrize("kind", PACKERS)
-def test_a_damaged_archive_is_refused_or_gives_the_right_files(tmp_path, kind):
+def test_a_damaged_archive_is_refused_or_gives_the_right_files(tmp_path, monkeypatch, kind):
+    unpack_in_this_process(monkeypatch)
     archive, chance, refused = PACKERS[kind](under("top/", ADAPTER)), random.Random(kind), 0
     for attempt in range(200):
         scratch = tmp_path / str(attempt)
@@ -84,9 +94,9 @@ def deflated_zeros(mebibytes: int) -> bytes:
     return (compressor.compress(bytes(MIB)) + compressor.flush(zlib.Z_FULL_FLUSH)) * mebibytes
 
 
-def lzma_wanting_4_gib() -> bytes:
+def lzma_wanting_3_gib() -> bytes:
     packed = lzma.compress(tar_of(ADAPTER), lzma.FORMAT_ALONE, preset=0)
-    return packed[:1] + struct.pack("<I", 0xFF000000) + packed[5:]
+    return packed[:1] + struct.pack("<I", 3 << 30) + packed[5:]
 
 
 BOMBS = {
@@ -105,7 +115,7 @@ BOMBS = {
     "tar-chained-headers": (lambda: gzip.compress(header("n", 0, b"x") * 5000), "InvalidAdapter"),
     "tar-many-entries": (lambda: gzip.compress(header("n", 0) * 1000) * 1000, "TooLarge"),
     "tar-negative-size": (lambda: header("a", 0) + header("b", -512) + bytes(1024), "InvalidAdapter"),
-    "lzma-dictionary": (lzma_wanting_4_gib, "InvalidAdapter"),
+    "lzma-dictionary": (lzma_wanting_3_gib, "InvalidAdapter"),
 }
 
 UNDER_A_CAP = """
@@ -131,3 +141,15 @@ def test_a_bomb_is_refused_under_caps_on_memory_disk_and_work(tmp_path, case):
     command = [sys.executable, "-c", UNDER_A_CAP, staged, tmp_path / "out"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout.strip() == refusal, result.stderr
+
+
+def test_unpacking_limits_its_own_memory(tmp_path):
+    with pytest.raises(InvalidAdapter, match="more than 256 MiB of memory"):
+        gathered(tmp_path, {"upload": lzma_wanting_3_gib()})
+
+
+def test_unpacking_stops_at_its_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr("loramux.uploads.staging._UNPACK_SECONDS", 0)
+    with pytest.raises(TooLarge, match="seconds to unpack"):
+        gathered(tmp_path, {"upload": zip_of(ADAPTER)})
+    assert not list((tmp_path / "out").iterdir())

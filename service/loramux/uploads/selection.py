@@ -62,6 +62,13 @@ def shown(path: object) -> str:
     return repr(str(path)[:_CHARACTERS_SHOWN])
 
 
+def not_a_regular_file(path: PurePosixPath) -> InvalidAdapter:
+    return InvalidAdapter(
+        f"{shown(path)} is a link, or a sparse or special file. "
+        "Send the file itself (`tar --dereference`, without `--sparse`)."
+    )
+
+
 def _adapter_folder(paths: list[PurePosixPath]) -> PurePosixPath:
     if not paths:
         raise InvalidAdapter(f"There are no files. {_SAVE_WITH_PEFT}")

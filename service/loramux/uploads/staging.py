@@ -1,37 +1,24 @@
 """Turns a folder or an archive into a folder of the adapter's own files."""
 
 import os
+import pickle
 import shutil
-import struct
-import tarfile
-import zipfile
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from loramux.errors import InvalidAdapter, TooLarge
-from loramux.uploads.compression import DECOMPRESSION_ERRORS, decompressor_for
-from loramux.uploads.entries import Damaged, Entry
-from loramux.uploads.selection import ADAPTER_FILE_NAMES, BOOKKEEPING, is_bookkeeping, select, shown
-from loramux.uploads.tars import tar_entries
-from loramux.uploads.zips import ZipSource, zip_entries
-
-_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
-_TAR_SIGNATURE, _TAR_SIGNATURE_OFFSET = b"ustar", 257
-_UNREAD_FORMATS = {b"7z\xbc\xaf": "7z", b"Rar!": "RAR"}
-# Beside their own errors, zipfile and tarfile let these out on damaged input.
-_DAMAGE = (
-    Damaged,
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    struct.error,
-    ValueError,
-    IndexError,
-    OverflowError,
-    NotImplementedError,
-    RecursionError,
-    *DECOMPRESSION_ERRORS,
+from loramux.errors import TooLarge
+from loramux.uploads.selection import (
+    ADAPTER_FILE_NAMES,
+    BOOKKEEPING,
+    is_bookkeeping,
+    not_a_regular_file,
+    select,
 )
+
+_UNPACK_SECONDS = 120  # and one more for each MiB of the archive
 
 
 def gather(staged: Path, destination: Path, max_bytes: int) -> None:
@@ -64,14 +51,24 @@ def adapter_files(folder: Path) -> dict[str, Path]:
 
 def unpack(archive: Path, destination: Path, max_bytes: int) -> None:
     """Put the adapter's own files from a zip or tar in `destination`."""
-    with ZipSource(archive) as source, _all_or_nothing(destination):
-        with _refusing_damage():
-            entries = _entries(source, archive.name, max_bytes)
-        names = {path: name for name, path in select(entry.path for entry in entries).items()}
-        for entry in entries:  # in the archive's order, because a compressed tar only reads forwards
-            if entry.path in names:
-                with _place(destination, names[entry.path]).open("wb") as file:
-                    file.writelines(_checked_chunks(entry))
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "loramux.uploads.archives",
+        *map(str, (archive, destination, max_bytes)),
+    ]
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # and none of the server's secrets
+    seconds = _UNPACK_SECONDS + (archive.stat().st_size >> 20)
+    with _all_or_nothing(destination):
+        try:
+            error = subprocess.check_output(command, env=environment, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise TooLarge(
+                f"The archive takes over {seconds} seconds to unpack. Pack only the adapter's folder."
+            ) from None
+        if error:
+            raise pickle.loads(error)
 
 
 def replace_adapter(source: Path, folder: Path) -> None:
@@ -95,36 +92,6 @@ def _remove(folder: Path, name: str) -> None:
             (folder / name).parent.rmdir()
 
 
-def _entries(source: ZipSource, name: str, max_bytes: int) -> list[Entry]:
-    start = source.read(tarfile.BLOCKSIZE)
-    if start.startswith(_ZIP_SIGNATURES):
-        return zip_entries(source, max_bytes)
-    if start.startswith(_TAR_SIGNATURE, _TAR_SIGNATURE_OFFSET):
-        return tar_entries(source, None, max_bytes)
-    if decompressor := decompressor_for(start):
-        return tar_entries(source, decompressor, max_bytes)
-    for signature, format_name in _UNREAD_FORMATS.items():
-        if start.startswith(signature):
-            raise InvalidAdapter(f"{shown(name)} is a {format_name} archive. Send a zip or a tar.")
-    if name.lower().endswith((".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst")):
-        raise InvalidAdapter(f"{shown(name)} is damaged, or is not a zip or a tar despite its name.")
-    return [Entry(PurePosixPath(name), 0, True, lambda: iter(()))]  # `select` says what a lone file lacks
-
-
-def _checked_chunks(entry: Entry) -> Iterator[bytes]:
-    if not entry.is_regular:
-        raise _not_a_regular_file(entry.path)
-    with _refusing_damage():
-        remaining = entry.size
-        for chunk in entry.chunks():
-            remaining -= len(chunk)
-            if remaining < 0:
-                break
-            yield chunk
-        if remaining:
-            raise Damaged(f"{shown(entry.path)} does not have the size it declares")
-
-
 def _walk(folder: Path) -> list[PurePosixPath]:
     paths = []
     for parent, subfolders, names in os.walk(folder):
@@ -135,23 +102,7 @@ def _walk(folder: Path) -> list[PurePosixPath]:
 
 def _refuse_link(folder: Path, path: PurePosixPath) -> None:
     if (folder / path).is_symlink() or not (folder / path).is_file():
-        raise _not_a_regular_file(path)
-
-
-def _not_a_regular_file(path: PurePosixPath) -> InvalidAdapter:
-    return InvalidAdapter(
-        f"{shown(path)} is a link or a special file. Send the file itself (`tar --dereference`)."
-    )
-
-
-@contextmanager
-def _refusing_damage() -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise InvalidAdapter(
-            f"The archive is damaged: {str(error)[:200]}. Pack and send it again."
-        ) from error
+        raise not_a_regular_file(path)
 
 
 @contextmanager
