@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from loramux import placeholders
+from loramux.charsets import encoding_of
 from loramux.errors import StartupError
 
 _TAG = "tag:yaml.org,2002:"
@@ -35,9 +36,10 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    from bs4.dammit import UnicodeDammit  # Slow to import, and replicas read no file.
-
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    try:
+        decoded = data.decode(encoding_of(data))
+    except UnicodeDecodeError:
+        raise _Fault("is not text. Save it as UTF-8") from None
     text = placeholders.make_plain(_SPACE_BEFORE_NOTHING.sub("", re.sub("\r\n?", "\n", decoded)))
     if odd := _ODD_SPACE.search(re.sub("#.*", lambda comment: "#" * len(comment[0]), text)):
         line = text.count("\n", 0, odd.start()) + 1

@@ -41,7 +41,7 @@ class Cli:
             contextlib.redirect_stdout(out),
             contextlib.redirect_stderr(err),
         ):
-            patch.setattr("sys.stdin", io.StringIO(stdin))
+            patch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
             for name, value in self._env.items():
                 patch.setenv(name, value or "")
             with pytest.raises(SystemExit) as ended:

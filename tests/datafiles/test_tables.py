@@ -124,6 +124,12 @@ def test_an_encoding_that_shows_only_late_in_the_file_is_found(read):
     assert "windows-1252" in read.notices[0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "5 €", "it’s", "BMW é", '<meta charset="koi8-r"> é'])
+def test_one_short_text_is_enough_to_tell_the_encoding(read, text, encoding):
+    assert read("a.csv", f"text,label\n{text},a".encode(encoding)) == [[text, "a"]]
+
+
 def test_another_encoding_can_be_named(read):
     assert read("a.csv", "text,label\nпривет,a".encode("cp1251"), encoding="cp1251") == [["привет", "a"]]
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from loramux.charsets import encoding_of
 from loramux.cli import options, tasks, terminal
 from loramux.cli.batches import Sender
 from loramux.cli.client import Client, route
@@ -76,7 +77,7 @@ def run(
 
     with Client(url, key) as client:
         if file is None:
-            text = sys.stdin.read().removesuffix("\n") if text == "-" else text
+            text = _standard_input() if text == "-" else text
             _run_one(client, task, model, TASKS[task].input(text or "", pair), parameters, chat, as_json)
             return
         if out and out.exists() and not overwrite:
@@ -122,6 +123,17 @@ def _parameters(
     return tasks.parse_parameters(settings) | {
         name: value for name, value in named.items() if value is not None
     }
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read()
+    encoding = encoding_of(data)
+    if encoding == "windows-1252":
+        terminal.notice(f"Standard input is not Unicode, so it is read as {encoding}.")
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InvalidInput("Standard input is not text. Give it as UTF-8.") from None
 
 
 def _run_one(
