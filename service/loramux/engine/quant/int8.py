@@ -1,7 +1,7 @@
 """8-bit weights, scaled per output, times 8-bit inputs, scaled per row so that no row depends on another.
 
 A few input columns of a transformer are far larger than the rest, and would take a row's whole range. They
-stay in floating point. They are chosen once, at load, for the same reason that scales are per row.
+stay in floating point. They are chosen once, at load, so that they do not depend on the batch.
 """
 
 import functools
@@ -83,7 +83,11 @@ class IntMatmulInt8(Int8Matrix):
 
 
 class OneDnnInt8(Int8Matrix):
-    """On oneDNN, with 7-bit weights, because 8 bits can saturate on processors without VNNI."""
+    """For a CPU that does not run the C kernels. Weights have 7 bits, because 8 can saturate without VNNI.
+
+    `torch._int_mm` cannot replace it. Through oneDNN that saturates without VNNI, and its plain loop is about
+    100 times slower.
+    """
 
     largest_code = 63
 
