@@ -12,7 +12,14 @@ from pathlib import Path
 from loramux.errors import Unavailable
 from tests.gateway.rig import Rig, User
 
-_STORE_FILES = ("blobs.py", "vault.py", "collection.py", "releases.py", "edit.py", "catalog.py")
+_STORE_FILES = (
+    "blobs.py",
+    "adapter_store.py",
+    "blob_lifecycle.py",
+    "releases.py",
+    "transaction.py",
+    "catalog.py",
+)
 _ACKNOWLEDGED = 3
 
 

@@ -11,9 +11,9 @@ from loramux.gateway.types import Caller, InferenceRequest
 from loramux.gateway.wire import PeerLost
 from loramux.parameters import ClassificationParameters, GenerationParameters
 from loramux.serving.host import EngineHost
+from loramux.store.adapter_store import open_adapter_store
 from loramux.store.catalog import open_catalog
 from loramux.store.records import Limits
-from loramux.store.vault import open_vault
 from tests.gateway.toy import ToyEngine, write_adapter
 from tests.support.server import files_under
 
@@ -93,10 +93,12 @@ class Rig:
 
     def add_replica(self, base="toy", model=None):
         settings = self.config.engine_settings(base)
-        vault, peer = open_vault(self.config), LocalPeer()
-        engine = ToyEngine(dataclasses.replace(settings, model=model or settings.model), vault.fetch)
-        peer.target = EngineHost(base, f"replica-{len(self.fleets[base].replicas)}", engine, vault, peer)
-        self._closing.callback(vault.close)
+        adapter_store, peer = open_adapter_store(self.config), LocalPeer()
+        engine = ToyEngine(dataclasses.replace(settings, model=model or settings.model), adapter_store.fetch)
+        peer.target = EngineHost(
+            base, f"replica-{len(self.fleets[base].replicas)}", engine, adapter_store, peer
+        )
+        self._closing.callback(adapter_store.close)
         self._closing.push_async_callback(peer.target.close, 0)
         self.fleets[base].replicas.append(Replica(engine, peer.target, peer))
         return self.fleets[base].replicas[-1]
@@ -108,11 +110,11 @@ class Rig:
         return replica
 
     async def add_gateway(self):
-        catalog, vault, peer = open_catalog(self.config), open_vault(self.config), LocalPeer()
-        peer.target = gateway = Gateway(self.config, catalog, vault, self.fleets)
+        catalog, adapter_store, peer = open_catalog(self.config), open_adapter_store(self.config), LocalPeer()
+        peer.target = gateway = Gateway(self.config, catalog, adapter_store, self.fleets)
         self.peers[gateway] = peer
         self._closing.callback(catalog.close)
-        self._closing.callback(vault.close)
+        self._closing.callback(adapter_store.close)
         self._closing.push_async_callback(gateway.close)
         await gateway.start(peer)
         await until(lambda: len(gateway.base_tasks()) == len(self.fleets))

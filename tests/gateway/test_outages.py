@@ -13,7 +13,7 @@ import sqlalchemy
 
 from loramux import errors
 from loramux.gateway import directory
-from loramux.store import collection
+from loramux.store import blob_lifecycle
 from tests.gateway.rig import ADMIN, Rig, User, metric, until
 from tests.support.server import ROOT
 
@@ -108,7 +108,7 @@ async def test_killed_at_each_step_of_an_upload_it_has_the_old_version_or_the_wh
         await user.upload("intent", "old")
     steps = int(run_script("kill", tmp_path, user.secret))
 
-    later = time.time() + collection.PENDING_SECONDS + 600
+    later = time.time() + blob_lifecycle.PENDING_SECONDS + 600
     monkeypatch.setattr(time, "time", lambda: later)
     answers = []
     for step in range(steps):

@@ -17,10 +17,10 @@ from loramux.errors import LoramuxError, StartupError, Unavailable
 from loramux.gateway.callers import issue_key
 from loramux.gateway.directory import Directory
 from loramux.jobs import AdapterReport, BaseInfo
-from loramux.store import collection, schema, tenants
+from loramux.store import blob_lifecycle, schema, tenants
 from loramux.store.catalog import Catalog
 from loramux.store.records import Limits
-from loramux.store.releases import Candidate, Release
+from loramux.store.releases import AdapterEditor, Candidate
 from tests.support.server import free_port
 
 INFO = BaseInfo("owner/model", "fingerprint", "none", "cpu", (), 512, 0)
@@ -57,11 +57,11 @@ def add_tenant(catalog, name="acme"):
 
 def add_version(catalog, tenant_id, digest, name="intent", blob_id=None):
     candidate = Candidate(
-        blob_id or collection.reserve(catalog.database, tenant_id, 0), digest, 2**33, REPORT, INFO
+        blob_id or blob_lifecycle.reserve(catalog.database, tenant_id, 0), digest, 2**33, REPORT, INFO
     )
     defaults = TenantDefaults(max_storage_bytes=2**50)
     return edit(
-        catalog, lambda each: Release(each, tenant_id, name).add("bert", candidate, None, defaults)
+        catalog, lambda each: AdapterEditor(each, tenant_id, name).add("bert", candidate, None, defaults)
     ).version
 
 
@@ -122,25 +122,25 @@ def test_a_blob_is_garbage_only_when_every_living_gateway_has_moved_on(catalog):
     database, tenant_id = catalog.database, add_tenant(catalog)
     add_version(catalog, tenant_id, "digest")
     before = catalog.update_since(0).revision
-    edit(catalog, lambda each: Release(each, tenant_id, "intent").delete())
-    collection.renew_lease(database, "behind", before, now=0)
-    collection.renew_lease(database, "ahead", before + 1, now=30)
-    assert collection.find_garbage(database, now=30) == ([], True)
+    edit(catalog, lambda each: AdapterEditor(each, tenant_id, "intent").delete())
+    blob_lifecycle.renew_lease(database, "behind", before, now=0)
+    blob_lifecycle.renew_lease(database, "ahead", before + 1, now=30)
+    assert blob_lifecycle.find_garbage(database, now=30) == ([], True)
 
-    [garbage], more = collection.find_garbage(database, now=collection.LEASE_SECONDS + 1)
+    [garbage], more = blob_lifecycle.find_garbage(database, now=blob_lifecycle.LEASE_SECONDS + 1)
     assert (garbage.digest, more) == ("digest", False)
-    collection.forget(database, [garbage])
-    assert collection.find_garbage(database, now=30) == ([], False)
+    blob_lifecycle.forget(database, [garbage])
+    assert blob_lifecycle.find_garbage(database, now=30) == ([], False)
 
 
 def test_a_pending_blob_is_claimed_or_collected_and_never_both(catalog):
     database, tenant_id = catalog.database, add_tenant(catalog)
-    claimed, expired = (collection.reserve(database, tenant_id, now=0) for _ in range(2))
+    claimed, expired = (blob_lifecycle.reserve(database, tenant_id, now=0) for _ in range(2))
     add_version(catalog, tenant_id, "kept", blob_id=claimed)
-    collection.abandon(database, claimed, "kept")  # as after a commit whose reply was lost
-    later = collection.PENDING_SECONDS + 1
-    collection.renew_lease(database, "gateway", 100, later)
-    assert [garbage.id for garbage in collection.find_garbage(database, later)[0]] == [expired]
+    blob_lifecycle.abandon(database, claimed, "kept")  # as after a commit whose reply was lost
+    later = blob_lifecycle.PENDING_SECONDS + 1
+    blob_lifecycle.renew_lease(database, "gateway", 100, later)
+    assert [garbage.id for garbage in blob_lifecycle.find_garbage(database, later)[0]] == [expired]
     with pytest.raises(Unavailable):
         add_version(catalog, tenant_id, "late", blob_id=expired)
 
@@ -164,7 +164,7 @@ async def test_following_changes_gives_what_reading_afresh_does(catalog, seed):
         tenant_id, name, number = chance.choice(ids[-3:]), chance.choice("ab"), chance.randint(1, 4)
 
         def release(each):
-            return Release(each, tenant_id, name)  # noqa: B023
+            return AdapterEditor(each, tenant_id, name)  # noqa: B023
 
         changes = [
             lambda each: release(each).set_traffic({number: 100}),  # noqa: B023

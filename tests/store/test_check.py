@@ -12,9 +12,9 @@ import yaml
 
 from loramux.cli.main import app, main
 from loramux.config import Config
-from loramux.store import collection
+from loramux.store import blob_lifecycle
+from loramux.store.adapter_store import open_adapter_store
 from loramux.store.catalog import open_catalog
-from loramux.store.vault import open_vault
 from tests.cli.invoking import Outcome
 from tests.gateway.toy import write_adapter
 from tests.store.test_catalog import add_tenant, add_version
@@ -114,12 +114,19 @@ def test_a_store_that_is_in_use(check, kind, request, tmp_path, monkeypatch):
     (file := tmp_path / "settings.yaml").write_text(yaml.safe_dump(settings))
     assert "no catalog yet" in check("--config", file).err
     config = Config.model_validate(settings)
-    with contextlib.closing(open_catalog(config)) as catalog, contextlib.closing(open_vault(config)) as vault:
+    with (
+        contextlib.closing(open_catalog(config)) as catalog,
+        contextlib.closing(open_adapter_store(config)) as adapter_store,
+    ):
         tenant_id = add_tenant(catalog)
-        blob_id = collection.reserve(catalog.database, tenant_id, 0)
-        digest, _ = vault.keep(tenant_id, blob_id, write_adapter(tmp_path / "adapter", "one"))
+        blob_id = blob_lifecycle.reserve(catalog.database, tenant_id, 0)
+        digest, _ = adapter_store.put_version(tenant_id, blob_id, write_adapter(tmp_path / "adapter", "one"))
         add_version(catalog, tenant_id, digest, blob_id=blob_id)
-        assert vault.stored(None) == vault.stored(tenant_id) == {(tenant_id, digest)}
+        assert (
+            adapter_store.list_versions(None)
+            == adapter_store.list_versions(tenant_id)
+            == {(tenant_id, digest)}
+        )
         assert check("--config", file).ok
         add_version(catalog, tenant_id, "0" * 64)
         outcome = check("--config", file)

@@ -1,4 +1,4 @@
-"""Which column holds what, by the names that people give them."""
+"""Finds the text, pair and label columns by their usual names."""
 
 import re
 import unicodedata

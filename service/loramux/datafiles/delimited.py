@@ -71,7 +71,7 @@ def _records(file: TextIO, delimiter: str, quoted: bool) -> Iterator[Record]:
             if cells and _swallowed_rows(cells, delimiter):
                 raise csv.Error
         except csv.Error:
-            unread.extendleft(reversed(taken[1:]))  # an unclosed quote costs its own line only
+            unread.extendleft(reversed(taken[1:]))  # an unclosed quote fails only its own line
             cells = taken[0].rstrip("\r\n").split(delimiter)
             yield Record(number, cells, 'its quotes do not pair up (a quote inside quotes is written "")')
             continue

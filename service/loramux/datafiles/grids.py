@@ -63,7 +63,7 @@ def grid_table(name: str, records: Iterator[Record], options: ReadOptions) -> Ta
     if index:
         options.notify(f"The header of {name} is row {header.number}. The rows above it are skipped.")
     cells = list(header.cells)
-    # Spreadsheets export empty columns at the right. A few cells there have strayed, and are no column.
+    # Spreadsheets export empty columns at the right. A few stray cells there do not make a column.
     while not cells[-1].strip() and 2 * sum(_has_cell(record, len(cells) - 1) for record in body) <= len(
         body
     ):

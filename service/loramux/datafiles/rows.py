@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""The table and rows that every format is read into."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -27,14 +27,14 @@ class TypedCell(str):
 
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
-    """What settles a file that is ambiguous. Each has a command-line flag."""
+    """Choices for reading an ambiguous file. Each has a command-line flag."""
 
     columns: Mapping[Role, str] = field(default_factory=dict)  # a name, or a number from 1
     format: Format | None = None
     encoding: str | None = None
     sheet: str | None = None
     has_header: bool = True
-    notify: Notify = lambda notice: None  # told of anything skipped or assumed
+    notify: Notify = lambda notice: None  # called with a notice of anything skipped or assumed
 
 
 @dataclass(frozen=True, slots=True)

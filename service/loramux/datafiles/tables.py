@@ -37,7 +37,7 @@ def open_table(path: Path, options: ReadOptions, *, tagged: bool = False) -> Ite
     with ExitStack() as stack:
         try:
             yield _table(_seekable(path, stack), options, tagged, stack)
-        except UnicodeDecodeError as error:  # only UTF-16 and UTF-32 cannot fail a single row
+        except UnicodeDecodeError as error:  # In UTF-16 and UTF-32, a bad byte fails the whole file.
             raise InvalidInput(f"{path.name} is not valid {error.encoding}: {error.reason}.") from None
 
 

@@ -13,9 +13,9 @@ from loramux.gateway.paging import page_by_name, page_history
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.types import Caller, Page
 from loramux.gateway.uploading import Upload, Uploader
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.records import Adapter, Change, Version
-from loramux.store.releases import Release
-from loramux.store.vault import Vault
+from loramux.store.releases import AdapterEditor
 
 T = TypeVar("T")
 
@@ -28,13 +28,13 @@ class Adapters:
     def __init__(
         self,
         directory: Directory,
-        vault: Vault,
+        adapter_store: AdapterStore,
         pools: Mapping[str, EnginePool],
         uploader: Uploader,
         inventory: Inventory,
     ) -> None:
         self._directory = directory
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._pools = pools
         self._uploader = uploader
         self._inventory = inventory
@@ -102,7 +102,7 @@ class Adapters:
         if found is None:
             raise NotFound(f"`{name}` has no version {version}.")
         with self._uploader.workspace(tenant.id) as work:
-            await asyncio.to_thread(self._vault.download, tenant.id, found.digest, work / "archive")
+            await asyncio.to_thread(self._adapter_store.download, tenant.id, found.digest, work / "archive")
             with (work / "archive").open("rb") as file:
                 yield found, _chunks(file)
 
@@ -120,11 +120,11 @@ class Adapters:
 
     async def rollback(self, caller: Caller, name: str, if_match: int | None = None) -> Adapter:
         """Restore the traffic rule before the current one. Each further call goes one rule further back."""
-        adapter = await self._change(caller, name, if_match, Release.rollback)
+        adapter = await self._change(caller, name, if_match, AdapterEditor.rollback)
         return self._inventory.with_states(caller.tenant_for("manage").id, adapter)
 
     async def delete(self, caller: Caller, name: str, if_match: int | None = None) -> None:
-        await self._change(caller, name, if_match, Release.delete)
+        await self._change(caller, name, if_match, AdapterEditor.delete)
 
     async def delete_version(
         self, caller: Caller, name: str, version: int, if_match: int | None = None
@@ -144,13 +144,13 @@ class Adapters:
         return page
 
     async def _change(
-        self, caller: Caller, name: str, if_match: int | None, change: Callable[[Release], T]
+        self, caller: Caller, name: str, if_match: int | None, change: Callable[[AdapterEditor], T]
     ) -> T:
         tenant = caller.tenant_for("manage")
         if not is_name(name):
             raise _no_adapter(name)
         return await self._directory.write(
-            caller.actor, lambda edit: change(Release(edit, tenant.id, name, if_match))
+            caller.actor, lambda edit: change(AdapterEditor(edit, tenant.id, name, if_match))
         )
 
 

@@ -24,9 +24,9 @@ from loramux.gateway.uploading import Uploader
 from loramux.gateway.wire import Fleet, Greeting, Peer
 from loramux.jobs import EngineStats
 from loramux.store import tenants
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.catalog import Catalog
 from loramux.store.records import DEFAULT_TENANT, Limits
-from loramux.store.vault import Vault
 
 
 class Gateway:
@@ -35,7 +35,9 @@ class Gateway:
     Adapters and releases are under `adapters`; tenants and keys are under `tenants`.
     """
 
-    def __init__(self, config: Config, catalog: Catalog, vault: Vault, fleets: Mapping[str, Fleet]) -> None:
+    def __init__(
+        self, config: Config, catalog: Catalog, adapter_store: AdapterStore, fleets: Mapping[str, Fleet]
+    ) -> None:
         self.config = config
         self.limits: RequestLimits = config.limits
         self.draining = False
@@ -46,10 +48,10 @@ class Gateway:
         self._authenticator = Authenticator(config.admin_key, self._directory)
         self._router = Router(self._directory, self._pools, datetime.now(UTC))
         self._inference = Inference(config, self._directory, self._router, self.metrics)
-        self._janitor = Janitor(self._id, self._directory, vault, self._pools, self._inference)
-        self._inventory = Inventory(self._directory, vault)
-        uploader = Uploader(config, self._directory, vault, self._janitor, self._inventory)
-        self.adapters = Adapters(self._directory, vault, self._pools, uploader, self._inventory)
+        self._janitor = Janitor(self._id, self._directory, adapter_store, self._pools, self._inference)
+        self._inventory = Inventory(self._directory, adapter_store)
+        uploader = Uploader(config, self._directory, adapter_store, self._janitor, self._inventory)
+        self.adapters = Adapters(self._directory, adapter_store, self._pools, uploader, self._inventory)
         self.tenants = Tenants(self._directory)
         self._loops: list[asyncio.Task[None]] = []
         self._examples: asyncio.Task[None] | None = None

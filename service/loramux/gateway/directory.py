@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
 from loramux.errors import Unavailable
-from loramux.store.catalog import Catalog, Update
-from loramux.store.edit import Edit
+from loramux.store.catalog import Catalog, CatalogUpdate
 from loramux.store.records import Adapter, Key, Tenant, Version
+from loramux.store.transaction import Transaction
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Directory:
         except TimeoutError:
             raise Unavailable("The catalog's database is not answering. Try again shortly.") from None
 
-    async def write(self, actor: str, change: Callable[[Edit], T]) -> T:
+    async def write(self, actor: str, change: Callable[[Transaction], T]) -> T:
         """Change the catalog. On return the change holds on this gateway."""
         since = self.revision
         result, update = await self.read(lambda catalog: catalog.edit(actor, change, since))
@@ -100,7 +100,7 @@ class Directory:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _apply(self, update: Update) -> None:
+    def _apply(self, update: CatalogUpdate) -> None:
         if update.revision <= self.revision and not update.rewound:
             return  # A later read has overtaken this one.
         self.revision = update.revision

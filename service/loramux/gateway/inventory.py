@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from loramux.errors import Unavailable
 from loramux.gateway.directory import Directory
 from loramux.gateway.types import Model
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.records import Adapter, Version
-from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ _LOGGED_NAMES = 20
 class Inventory:
     """Requests do not ask it. An engine that still holds a missing version answers, and any other says why not."""
 
-    def __init__(self, directory: Directory, vault: Vault) -> None:
+    def __init__(self, directory: Directory, adapter_store: AdapterStore) -> None:
         self._directory = directory
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._missing: dict[str, set[str]] = {}  # digests by tenant id
         self._recounting: set[str] = set()  # tenant ids, so that a flood of listings takes one thread
 
@@ -76,7 +76,7 @@ class Inventory:
 
     async def _count(self, tenant_id: str | None) -> None:
         expected = self._versions(tenant_id)
-        stored = await asyncio.to_thread(self._vault.stored, tenant_id)
+        stored = await asyncio.to_thread(self._adapter_store.list_versions, tenant_id)
         lost = [
             (owner, version)
             for owner, version in expected

@@ -11,9 +11,9 @@ from loramux.errors import Unavailable
 from loramux.gateway.directory import Directory
 from loramux.gateway.inference import Inference
 from loramux.gateway.pool import EnginePool
-from loramux.store import collection
+from loramux.store import blob_lifecycle
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.records import Tenant, Version
-from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,13 @@ class Janitor:
         self,
         gateway_id: str,
         directory: Directory,
-        vault: Vault,
+        adapter_store: AdapterStore,
         pools: Mapping[str, EnginePool],
         inference: Inference,
     ) -> None:
         self._gateway_id = gateway_id
         self._directory = directory
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._pools = pools
         self._inference = inference
         self._removed: deque[tuple[int, str, str | None]] = deque()  # revision, tenant id, digest or all
@@ -55,9 +55,11 @@ class Janitor:
         if oldest == promised and time.monotonic() < due:
             return False
         await self._directory.read(
-            lambda catalog: collection.renew_lease(catalog.database, self._gateway_id, oldest, time.time())
+            lambda catalog: blob_lifecycle.renew_lease(
+                catalog.database, self._gateway_id, oldest, time.time()
+            )
         )
-        self._leased = (oldest, time.monotonic() + collection.LEASE_SECONDS / 3)
+        self._leased = (oldest, time.monotonic() + blob_lifecycle.LEASE_SECONDS / 3)
         return True
 
     async def sweep(self) -> None:
@@ -70,12 +72,12 @@ class Janitor:
         self._work_waiting = False
         try:
             garbage, more = await self._directory.read(
-                lambda catalog: collection.find_garbage(catalog.database, time.time())
+                lambda catalog: blob_lifecycle.find_garbage(catalog.database, time.time())
             )
             self._work_waiting |= more
             if garbage:
                 await asyncio.to_thread(self._erase, garbage)
-                await self._directory.read(lambda catalog: collection.forget(catalog.database, garbage))
+                await self._directory.read(lambda catalog: blob_lifecycle.forget(catalog.database, garbage))
                 log.info("blobs_erased", extra={"count": len(garbage)})
         except Unavailable:
             self._work_waiting = True
@@ -85,12 +87,12 @@ class Janitor:
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2):
                 await self._directory.read(
-                    lambda catalog: collection.release_lease(catalog.database, self._gateway_id)
+                    lambda catalog: blob_lifecycle.release_lease(catalog.database, self._gateway_id)
                 )
 
-    def _erase(self, garbage: list[collection.Garbage]) -> None:
+    def _erase(self, garbage: list[blob_lifecycle.Garbage]) -> None:
         for blob in garbage:
-            self._vault.erase(blob)
+            self._adapter_store.erase(blob)
 
     def _note(self, tenant: Tenant, version: Version | None) -> None:
         self._removed.append((self._directory.revision, tenant.id, version.digest if version else None))

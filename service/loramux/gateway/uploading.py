@@ -23,9 +23,9 @@ from loramux.gateway.janitor import Janitor
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.types import Uploaded
 from loramux.gateway.wire import PeerLost, Trial
-from loramux.store import collection
-from loramux.store.releases import Candidate, Release
-from loramux.store.vault import Vault
+from loramux.store import blob_lifecycle
+from loramux.store.adapter_store import AdapterStore
+from loramux.store.releases import AdapterEditor, Candidate
 
 MAX_TRANSFERS = 32  # for each tenant; each may hold `max_adapter_bytes` of disk
 
@@ -50,11 +50,16 @@ class Upload:
 
 class Uploader:
     def __init__(
-        self, config: Config, directory: Directory, vault: Vault, janitor: Janitor, inventory: Inventory
+        self,
+        config: Config,
+        directory: Directory,
+        adapter_store: AdapterStore,
+        janitor: Janitor,
+        inventory: Inventory,
     ) -> None:
         self._config = config
         self._directory = directory
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._janitor = janitor
         self._inventory = inventory
         self._open: Counter[str] = Counter()
@@ -70,7 +75,7 @@ class Uploader:
             )
         self._open[tenant_id] += 1
         try:
-            with self._vault.scratch.folder() as work:
+            with self._adapter_store.scratch.folder() as work:
                 yield work
         finally:
             self._open -= Counter([tenant_id])
@@ -84,15 +89,15 @@ class Uploader:
         files.mkdir()
         await asyncio.to_thread(uploads.gather, upload.folder, files, self._config.limits.max_adapter_bytes)
         blob_id = await self._directory.read(
-            lambda catalog: collection.reserve(catalog.database, upload.tenant_id, time.time())
+            lambda catalog: blob_lifecycle.reserve(catalog.database, upload.tenant_id, time.time())
         )
         candidate, missing = None, self._inventory.missing(upload.tenant_id)
         try:
-            staged_digest = await asyncio.to_thread(self._vault.stage, blob_id, files)
+            staged_digest = await asyncio.to_thread(self._adapter_store.stage, blob_id, files)
             trial = Trial(upload.tenant_id, blob_id, staged_digest, task, labels, upload.allow_other_base)
             candidate = await upload.pool.admit(trial)
             # Before the commit: after it, nothing would remember a staged copy left by a crash.
-            await asyncio.to_thread(self._vault.unstage, blob_id)
+            await asyncio.to_thread(self._adapter_store.unstage, blob_id)
             return await self._publish(upload, candidate, candidate.digest in missing)
         except PeerLost:
             # The engine may yet write the blob, so it stays pending until it expires.
@@ -101,7 +106,7 @@ class Uploader:
             digest = candidate.digest if candidate else None
             with contextlib.suppress(Unavailable):
                 await self._directory.read(
-                    lambda catalog: collection.abandon(catalog.database, blob_id, digest)
+                    lambda catalog: blob_lifecycle.abandon(catalog.database, blob_id, digest)
                 )
                 self._janitor.nudge()
             raise
@@ -110,7 +115,7 @@ class Uploader:
         defaults = self._config.tenant_defaults
         added = await self._directory.write(
             upload.actor,
-            lambda edit: Release(edit, upload.tenant_id, upload.name).add(
+            lambda edit: AdapterEditor(edit, upload.tenant_id, upload.name).add(
                 upload.pool.base, candidate, upload.activate, defaults, mends
             ),
         )

@@ -24,8 +24,8 @@ from loramux.gateway.wire import (
 )
 from loramux.jobs import AdapterReport, BaseInfo, Delta, EngineStats, Event, Failed, Job
 from loramux.serving.other_base import refuse_other_base
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.releases import Candidate
-from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +96,14 @@ class _Session:
 class EngineHost:
     """Every method runs on one event loop."""
 
-    def __init__(self, base: str, replica: str, engine: Engine, vault: Vault, peer: Peer) -> None:
+    def __init__(
+        self, base: str, replica: str, engine: Engine, adapter_store: AdapterStore, peer: Peer
+    ) -> None:
         """`peer` is how gateways reach `post` and `leave`."""
         self._base = base
         self._replica = replica
         self._engine = engine
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._peer = peer
         self._sessions: dict[str, _Session] = {}  # oldest first
         self._draining = False
@@ -190,13 +192,13 @@ class EngineHost:
 
     def _try(self, trial: Trial) -> Candidate:
         with (
-            self._vault.staged(trial.blob_id, trial.staged_digest) as source,
-            self._vault.scratch.folder() as checked,
+            self._adapter_store.staged(trial.blob_id, trial.staged_digest) as source,
+            self._adapter_store.scratch.folder() as checked,
         ):
             report = self._engine.admit(source, checked, trial.task, trial.labels)
             if not trial.allow_other_base:
                 refuse_other_base(checked, self._engine.info)
-            digest, size_bytes = self._vault.keep(trial.tenant_id, trial.blob_id, checked)
+            digest, size_bytes = self._adapter_store.put_version(trial.tenant_id, trial.blob_id, checked)
         return Candidate(trial.blob_id, digest, size_bytes, report, self._engine.info)
 
     async def _send(self, session: _Session) -> None:

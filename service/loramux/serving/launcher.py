@@ -54,10 +54,10 @@ def _prepare(config: Config, engine: str, progress: Progress) -> Config:
     """Open the store and fetch the bases here, where a failure is quick and a download shows its progress."""
     from loramux.engine.models.checkpoint import locate
     from loramux.serving.pinning import pinned_revision
+    from loramux.store.adapter_store import open_adapter_store
     from loramux.store.catalog import open_catalog
-    from loramux.store.vault import open_vault
 
-    open_vault(config).close()
+    open_adapter_store(config).close()
     open_catalog(config).close()
     bases = {}
     for name, base in config.bases.items():

@@ -22,9 +22,9 @@ from loramux.serving.gc_tuning import collect_rarely
 from loramux.serving.host import Engine, EngineHost
 from loramux.serving.peers import ReplicaPeer, ServeFleet
 from loramux.serving.scaling import LOAD_METRIC
+from loramux.store.adapter_store import open_adapter_store
 from loramux.store.catalog import open_catalog
 from loramux.store.releases import Candidate
-from loramux.store.vault import open_vault
 
 _FIND_ENGINES_SECONDS = 1.0
 _KUBELET_SECONDS = 3.0  # for a readiness probe, sent every second, to see the port
@@ -37,14 +37,14 @@ class EngineReplica:
         self._host: EngineHost | None = None
         started = time.monotonic()
         with _reporting_failure(f"Base `{base}`"):
-            self._vault = open_vault(config)
+            self._adapter_store = open_adapter_store(config)
             tempfile.tempdir = str(
-                self._vault.scratch.path
+                self._adapter_store.scratch.path
             )  # So that a killed replica's files are swept too.
             loaded = await asyncio.to_thread(self._load, config, base, settings, engine)
         replica = serve.get_replica_context().replica_tag
         peer = ReplicaPeer.current()
-        self._host = EngineHost(base, replica, loaded, self._vault, peer)
+        self._host = EngineHost(base, replica, loaded, self._adapter_store, peer)
         peer.expose(self._host)
         collect_rarely()
         facts = {
@@ -64,7 +64,7 @@ class EngineReplica:
                 del os.environ[variable]
         settings = dataclasses.replace(settings, revision=pinned_revision(config, base))
         module, _, name = engine.partition(":")
-        return getattr(importlib.import_module(module), name)(settings, self._vault.fetch)
+        return getattr(importlib.import_module(module), name)(settings, self._adapter_store.fetch)
 
     async def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
         assert self._host is not None
@@ -89,7 +89,7 @@ class EngineReplica:
         host, self._host = self._host, None
         if host is not None:
             await host.close(self._drain_seconds)
-            self._vault.close()
+            self._adapter_store.close()
 
 
 class GatewayReplica:
@@ -104,9 +104,9 @@ class GatewayReplica:
         with _reporting_failure("The gateway"):
             config = with_node_listeners(config)
             self._catalog = await asyncio.to_thread(open_catalog, config)
-            self._vault = open_vault(config)
+            self._adapter_store = open_adapter_store(config)
             fleets = {base: ServeFleet(handle) for base, handle in engines.items()}
-            self._gateway = Gateway(config, self._catalog, self._vault, fleets)
+            self._gateway = Gateway(config, self._catalog, self._adapter_store, fleets)
             peer = ReplicaPeer.current()
             peer.expose(self._gateway)
             await self._gateway.start(peer)
@@ -149,7 +149,7 @@ class GatewayReplica:
         self._announcer.cancel()
         await self._listeners.drain()
         self._catalog.close()
-        self._vault.close()
+        self._adapter_store.close()
 
 
 @contextlib.contextmanager

@@ -10,18 +10,18 @@ import sqlalchemy as sa
 from loramux.config import Config
 from loramux.store import rows, schema
 from loramux.store.database import Database
-from loramux.store.edit import Edit
 from loramux.store.records import Adapter, Change, Key, Tenant
+from loramux.store.transaction import Transaction
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class CatalogUpdate:
     """What changed between two revisions. None stands for something deleted."""
 
     revision: int
-    rewound: bool = False  # the database went back in time, and this is everything that it holds
+    rewound: bool = False  # the database was restored to an older revision, and this is its whole content
     tenants: dict[str, Tenant | None] = field(default_factory=dict)  # by id
     keys: list[Key] = field(default_factory=list)  # all the keys of those tenants
     adapters: dict[tuple[str, str], Adapter | None] = field(default_factory=dict)  # by tenant id and name
@@ -31,20 +31,20 @@ class Catalog:
     def __init__(self, url: str) -> None:
         self.database = Database(url)
 
-    def edit(self, actor: str, change: Callable[[Edit], T], since: int) -> tuple[T, Update]:
+    def edit(self, actor: str, change: Callable[[Transaction], T], since: int) -> tuple[T, CatalogUpdate]:
         """Make a change, whole or not at all. Returns its result, and all that is newer than `since`."""
         with self.database.writing() as connection:
             table = schema.catalog
             advance = table.update().values(revision=table.c.revision + 1).returning(table.c.revision)
             revision = connection.execute(advance).scalar_one()  # This takes the lock.
-            result = change(Edit(connection, revision, actor))
+            result = change(Transaction(connection, revision, actor))
             return result, _read_update(connection, revision, since, rewound=revision <= since)
 
-    def update_since(self, since: int) -> Update:
+    def update_since(self, since: int) -> CatalogUpdate:
         with self.database.reading() as connection:
             revision = connection.execute(sa.select(schema.catalog.c.revision)).scalar_one()
             if revision == since:
-                return Update(revision)
+                return CatalogUpdate(revision)
             return _read_update(connection, revision, since, rewound=revision < since)
 
     def history(self, tenant_id: str, adapter: str | None, before: int | None, count: int) -> list[Change]:
@@ -64,11 +64,11 @@ class Catalog:
     def pin(self, base: str, model: str, revision: str | None, commit: str) -> str:
         """Record which Hub commit a base means. The first to record one wins, and that one is returned."""
 
-        def record(edit: Edit) -> str:
-            earlier = edit.connection.scalar(_pin_query(base, model, revision))
+        def record(transaction: Transaction) -> str:
+            earlier = transaction.connection.scalar(_pin_query(base, model, revision))
             if earlier is None:
                 pin = {"base": base, "model": model, "revision": revision or "", "commit": commit}
-                edit.connection.execute(schema.pins.insert(), pin)
+                transaction.connection.execute(schema.pins.insert(), pin)
             return earlier or commit
 
         return self.edit("server", record, since=0)[0]
@@ -99,10 +99,10 @@ def _pin_query(base: str, model: str, revision: str | None) -> sa.Select:
     return sa.select(schema.pins.c.commit).filter_by(base=base, model=model, revision=revision or "")
 
 
-def _read_update(connection: sa.Connection, revision: int, since: int, rewound: bool) -> Update:
+def _read_update(connection: sa.Connection, revision: int, since: int, rewound: bool) -> CatalogUpdate:
     since = 0 if rewound else since
     tenants, adapters, versions = schema.tenants, schema.adapters, schema.versions
-    update = Update(revision, rewound)
+    update = CatalogUpdate(revision, rewound)
 
     for row in connection.execute(tenants.select().where(tenants.c.stamp > since)):
         update.tenants[row.id] = None if row.name is None else rows.tenant(row)

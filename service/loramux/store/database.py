@@ -67,7 +67,7 @@ class Database:
     def _migrate(self) -> None:
         with contextlib.ExitStack() as stack:
             if self._sqlite:
-                # SQLite does not wait its turn to change the journal mode, so take turns outside it.
+                # Changing the journal mode ignores SQLite's busy timeout, so processes queue on a lock file.
                 path = Path(self._url.database or "")
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context(open(f"{path}.lock", "w")), fcntl.LOCK_EX)
@@ -133,7 +133,7 @@ def _sqlite_engine(url: sa.URL, read_only: bool) -> sa.Engine:
 
 
 def _postgres_engine(url: sa.URL) -> sa.Engine:
-    # A gateway that freezes in an edit holds the catalog's lock, so the server ends idle transactions.
+    # A gateway that freezes in a transaction holds the catalog's lock, so the server ends idle transactions.
     defaults = {
         "connect_timeout": _WAIT_SECONDS,
         "tcp_user_timeout": _WAIT_SECONDS * 1000,
@@ -171,7 +171,7 @@ def _as_unavailable() -> Iterator[None]:
     try:
         yield
     except (sa.exc.IntegrityError, sa.exc.DataError):
-        raise  # Our own mistake, which trying again would not mend.
+        raise  # A bug in the query, so a retry would not help.
     except (DBAPIError, sa.exc.TimeoutError) as error:
         log.warning("database_failed", extra={"reason": _reason(error)})
         raise Unavailable(

@@ -1,4 +1,4 @@
-"""Edits to an adapter: its versions, and the rule that shares traffic among them."""
+"""Changes to an adapter: its versions, and the rule that shares traffic among them."""
 
 import time
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from loramux.config import TenantDefaults
 from loramux.errors import InvalidInput, NotFound, QuotaFull, StaleRevision, VersionInUse
 from loramux.jobs import AdapterReport, BaseInfo
-from loramux.store import collection, rows, schema
-from loramux.store.edit import Edit
+from loramux.store import blob_lifecycle, rows, schema
 from loramux.store.records import Adapter, Version
+from loramux.store.transaction import Transaction
 
 MAX_RULES = 32  # how far back `rollback` can go
 
@@ -24,7 +24,7 @@ class Candidate:
     digest: str
     size_bytes: int
     report: AdapterReport
-    info: BaseInfo  # of the replica that tried it
+    info: BaseInfo  # of the replica that loaded it
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +34,15 @@ class Added:
     held_back: bool  # traffic was left as it is, because it is split or the upload only mended a version
 
 
-class Release:
-    """One adapter within an edit. An adapter exists while it has versions."""
+class AdapterEditor:
+    """Changes one adapter within a transaction. An adapter exists while it has versions."""
 
-    def __init__(self, edit: Edit, tenant_id: str, name: str, if_match: int | None = None) -> None:
-        self._edit = edit
-        self._execute = edit.connection.execute
-        self._tenant = edit.tenant_row(tenant_id)
+    def __init__(
+        self, transaction: Transaction, tenant_id: str, name: str, if_match: int | None = None
+    ) -> None:
+        self._transaction = transaction
+        self._execute = transaction.connection.execute
+        self._tenant = transaction.tenant_row(tenant_id)
         self._name = name
         self._own = {"tenant_id": tenant_id, "name": name}
         self._row = self._execute(schema.adapters.select().filter_by(**self._own)).first()
@@ -61,7 +63,7 @@ class Release:
         mends: bool = False,
     ) -> Added:
         """`mends` says that these files were missing from the blob store."""
-        collection.claim(self._edit, candidate.blob_id, candidate.digest)
+        blob_lifecycle.claim(self._transaction, candidate.blob_id, candidate.digest)
         content = (base, candidate.info.fingerprint, candidate.digest)
         same = [
             row for row in self._versions.values() if (row.base, row.base_fingerprint, row.digest) == content
@@ -70,7 +72,7 @@ class Release:
         if same:
             # Keep the new copy rather than the old, so that uploading again mends a damaged blob.
             number = same[0].version
-            self._edit.retire_blobs([same[0].blob_id])
+            self._transaction.retire_blobs([same[0].blob_id])
             mend = schema.versions.update().filter_by(**self._own, version=number)
             self._execute(mend.values(blob_id=candidate.blob_id))
         else:
@@ -112,13 +114,13 @@ class Release:
                 f"`{self._name}@{number}` has {self._traffic[number]}% of the traffic. "
                 "Move its traffic first, or delete the whole adapter."
             )
-        self._edit.retire_blobs([self._versions[number].blob_id])
+        self._transaction.retire_blobs([self._versions[number].blob_id])
         self._execute(schema.versions.delete().filter_by(**self._own, version=number))
         self._save("delete_version", {"version": number})
 
     def delete(self) -> None:
         self._require()
-        self._edit.retire_blobs(sa.select(schema.versions.c.blob_id).filter_by(**self._own))
+        self._transaction.retire_blobs(sa.select(schema.versions.c.blob_id).filter_by(**self._own))
         self._execute(schema.versions.delete().filter_by(**self._own))
         self._rules = []
         self._save("delete_adapter", {"versions": sorted(self._versions)})
@@ -180,8 +182,10 @@ class Release:
         self._execute(schema.versions.insert(), self._own | version)
 
     def _save(self, action: str, detail: dict[str, Any], **values: Any) -> None:
-        revision = self._edit.record(self._tenant.id, action, self._name, **detail, traffic=self._traffic)
-        values |= {"rules": self._rules, "revision": revision, "stamp": self._edit.revision}
+        revision = self._transaction.record(
+            self._tenant.id, action, self._name, **detail, traffic=self._traffic
+        )
+        values |= {"rules": self._rules, "revision": revision, "stamp": self._transaction.revision}
         if self._row is None:
             self._execute(schema.adapters.insert(), self._own | values)
         else:

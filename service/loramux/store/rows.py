@@ -1,4 +1,4 @@
-"""Rows into records."""
+"""Converts SQL rows to the classes of `records.py`."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime

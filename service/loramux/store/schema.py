@@ -1,6 +1,6 @@
 """The catalog's tables as they are today. Times are seconds since the epoch.
 
-Every edit takes the next number from `catalog.revision` and stamps it on the tenants and adapters it
+Every change takes the next number from `catalog.revision` and stamps it on the tenants and adapters it
 touches, so a gateway asks only for what is newer than what it has. Deleted tenants and adapters keep a row,
 to carry that stamp and so that version numbers are never reused.
 """
@@ -25,7 +25,7 @@ tenants = Table(
     Column("id", String, primary_key=True),
     Column("name", String, unique=True),  # null once deleted
     Column("limits", JSON, nullable=False),
-    # Numbers its history and ETags, so that neither tells one tenant how busy the others are.
+    # Numbers its history and ETags. A shared counter would reveal other tenants' activity.
     Column("changes", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("stamp", BigInteger, nullable=False, index=True),  # covers its keys too
@@ -80,7 +80,7 @@ blobs = Table(
     Column("tenant_id", String, nullable=False),
     Column("digest", String),  # null until an upload commits
     Column("expires_at", Double, index=True),  # set while it is being uploaded
-    Column("retired_at", BigInteger, index=True),  # the first revision in which nothing names it
+    Column("retired_at", BigInteger, index=True),  # the first revision in which no version refers to it
 )
 
 history = Table(

@@ -1,4 +1,4 @@
-"""Temporary files that do not outlast their process for long, even when it is killed."""
+"""Temporary folders. Those of a killed process are removed when the next one starts."""
 
 import contextlib
 import fcntl
@@ -13,12 +13,14 @@ from loramux.store.blobs import disk_errors
 
 
 class Scratch:
-    """A folder under `root`, locked while this process lives. Making one removes those that nobody holds."""
+    """A folder under `root`, locked while this process lives. Making one removes the unlocked ones."""
 
     def __init__(self, root: Path) -> None:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            turn = _lock(root, fcntl.LOCK_EX)  # Keeps others from sweeping ours before it is locked.
+            root_lock = _lock(
+                root, fcntl.LOCK_EX
+            )  # Other processes must not remove ours before it is locked.
             try:
                 for folder in root.iterdir():
                     with contextlib.suppress(OSError):
@@ -27,7 +29,7 @@ class Scratch:
                 self.path = Path(tempfile.mkdtemp(dir=root))
                 self._held = _lock(self.path, fcntl.LOCK_EX)
             finally:
-                os.close(turn)
+                os.close(root_lock)
         except OSError as error:
             raise StartupError(f"Cannot write to {root}: {error.strerror}.") from None
 

@@ -1,4 +1,4 @@
-"""Edits to tenants and keys."""
+"""Changes to tenants and keys."""
 
 import dataclasses
 import secrets
@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from loramux.errors import AlreadyExists, NotFound, QuotaFull
 from loramux.store import rows, schema
-from loramux.store.edit import Edit
 from loramux.store.records import Key, Limits, Tenant
+from loramux.store.transaction import Transaction
 
 MAX_KEYS = 1000
 
@@ -19,45 +19,45 @@ def new_tenant(name: str, limits: Limits) -> Tenant:
     return Tenant(f"t{secrets.token_hex(12)}", name, limits, datetime.now(UTC))
 
 
-def create(edit: Edit, tenant: Tenant, key: Key | None = None) -> None:
-    if edit.connection.scalar(sa.select(schema.tenants.c.id).filter_by(name=tenant.name)):
+def create(transaction: Transaction, tenant: Tenant, key: Key | None = None) -> None:
+    if transaction.connection.scalar(sa.select(schema.tenants.c.id).filter_by(name=tenant.name)):
         raise AlreadyExists(f"There is already a tenant `{tenant.name}`.")
     limits = dataclasses.asdict(tenant.limits)
-    edit.connection.execute(
+    transaction.connection.execute(
         schema.tenants.insert().values(
             id=tenant.id,
             name=tenant.name,
             limits=limits,
             changes=0,
             created_at=tenant.created_at.timestamp(),
-            stamp=edit.revision,
+            stamp=transaction.revision,
         )
     )
-    edit.record(tenant.id, "create_tenant", limits=limits)
+    transaction.record(tenant.id, "create_tenant", limits=limits)
     if key is not None:
-        add_key(edit, key)
+        add_key(transaction, key)
 
 
-def set_limits(edit: Edit, tenant_id: str, changes: dict[str, Any]) -> Tenant:
-    _stamp(edit, tenant_id, limits=edit.tenant_row(tenant_id).limits | changes)
-    edit.record(tenant_id, "set_limits", limits=changes)
-    return rows.tenant(edit.tenant_row(tenant_id))
+def set_limits(transaction: Transaction, tenant_id: str, changes: dict[str, Any]) -> Tenant:
+    _stamp(transaction, tenant_id, limits=transaction.tenant_row(tenant_id).limits | changes)
+    transaction.record(tenant_id, "set_limits", limits=changes)
+    return rows.tenant(transaction.tenant_row(tenant_id))
 
 
-def delete(edit: Edit, tenant_id: str) -> None:
-    edit.tenant_row(tenant_id)
-    edit.retire_blobs(sa.select(schema.versions.c.blob_id).filter_by(tenant_id=tenant_id))
+def delete(transaction: Transaction, tenant_id: str) -> None:
+    transaction.tenant_row(tenant_id)
+    transaction.retire_blobs(sa.select(schema.versions.c.blob_id).filter_by(tenant_id=tenant_id))
     for table in (schema.versions, schema.adapters, schema.keys, schema.history):
-        edit.connection.execute(table.delete().filter_by(tenant_id=tenant_id))
-    _stamp(edit, tenant_id, name=None, limits={})
+        transaction.connection.execute(table.delete().filter_by(tenant_id=tenant_id))
+    _stamp(transaction, tenant_id, name=None, limits={})
 
 
-def add_key(edit: Edit, key: Key) -> None:
-    edit.tenant_row(key.tenant_id)
+def add_key(transaction: Transaction, key: Key) -> None:
+    transaction.tenant_row(key.tenant_id)
     count = sa.select(sa.func.count()).where(schema.keys.c.tenant_id == key.tenant_id)
-    if edit.connection.execute(count).scalar_one() >= MAX_KEYS:
+    if transaction.connection.execute(count).scalar_one() >= MAX_KEYS:
         raise QuotaFull(f"A tenant may have {MAX_KEYS} keys. Delete one first.")
-    edit.connection.execute(
+    transaction.connection.execute(
         schema.keys.insert().values(
             id=key.id,
             tenant_id=key.tenant_id,
@@ -66,18 +66,20 @@ def add_key(edit: Edit, key: Key) -> None:
             created_at=key.created_at.timestamp(),
         )
     )
-    _stamp(edit, key.tenant_id)
-    edit.record(key.tenant_id, "create_key", key_id=key.id, scopes=key.scopes)
+    _stamp(transaction, key.tenant_id)
+    transaction.record(key.tenant_id, "create_key", key_id=key.id, scopes=key.scopes)
 
 
-def delete_key(edit: Edit, tenant_id: str, key_id: str) -> None:
-    if not edit.connection.execute(schema.keys.delete().filter_by(tenant_id=tenant_id, id=key_id)).rowcount:
+def delete_key(transaction: Transaction, tenant_id: str, key_id: str) -> None:
+    if not transaction.connection.execute(
+        schema.keys.delete().filter_by(tenant_id=tenant_id, id=key_id)
+    ).rowcount:
         raise NotFound("The key has just been deleted.")
-    _stamp(edit, tenant_id)
-    edit.record(tenant_id, "delete_key", key_id=key_id)
+    _stamp(transaction, tenant_id)
+    transaction.record(tenant_id, "delete_key", key_id=key_id)
 
 
-def _stamp(edit: Edit, tenant_id: str, **values: Any) -> None:
-    edit.connection.execute(
-        schema.tenants.update().filter_by(id=tenant_id).values(stamp=edit.revision, **values)
+def _stamp(transaction: Transaction, tenant_id: str, **values: Any) -> None:
+    transaction.connection.execute(
+        schema.tenants.update().filter_by(id=tenant_id).values(stamp=transaction.revision, **values)
     )

@@ -1,4 +1,4 @@
-"""Reads a whole store, changing nothing, to say what is wrong with it. A server may be using it meanwhile."""
+"""Checks every blob against the catalog. It only reads, so a server may use the store meanwhile."""
 
 import contextlib
 import tempfile
@@ -12,15 +12,15 @@ import sqlalchemy as sa
 from loramux.config import Config
 from loramux.errors import Unavailable
 from loramux.store import schema
+from loramux.store.adapter_store import AdapterStore, open_blobs
 from loramux.store.catalog import database_url
 from loramux.store.database import Database
 from loramux.store.scratch import Scratch
-from loramux.store.vault import Vault, open_blobs
 
 _FAULTS = {"missing": "its blob is missing", "damaged": "its blob does not match its digest"}
 
 
-class Stored(NamedTuple):
+class StoredVersion(NamedTuple):
     tenant: str
     name: str
     version: int
@@ -34,16 +34,18 @@ class Findings:
     problems: list[str]
 
 
-def verify(config: Config, track: Callable[[Sequence[Stored]], Iterable[Stored]] = iter) -> Findings:
+def verify(
+    config: Config, track: Callable[[Sequence[StoredVersion]], Iterable[StoredVersion]] = iter
+) -> Findings:
     """`track` may show progress. Raises `StartupError` or `Unavailable` if the catalog cannot be read."""
     versions = _versions(config)
     with tempfile.TemporaryDirectory() as folder:
         blobs = open_blobs(config, create=False)
-        with contextlib.closing(Vault(blobs, Scratch(Path(folder)))) as vault:
+        with contextlib.closing(AdapterStore(blobs, Scratch(Path(folder)))) as adapter_store:
             # This also shows that the blob store answers when there is no version to read.
-            if vault.stored(None) and versions is None:
+            if adapter_store.list_versions(None) and versions is None:
                 return Findings(None, ["There is no catalog, though the blob store holds versions."])
-            faults = _faults(vault, track(versions or []))
+            faults = _faults(adapter_store, track(versions or []))
     current = set(_versions(config) or ()) if faults else set()  # What was deleted meanwhile is no fault.
     problems = [
         f"{each.name}@{each.version} of tenant {each.tenant}: {fault}."
@@ -53,7 +55,7 @@ def verify(config: Config, track: Callable[[Sequence[Stored]], Iterable[Stored]]
     return Findings(None if versions is None else len(versions), problems)
 
 
-def _versions(config: Config) -> list[Stored] | None:
+def _versions(config: Config) -> list[StoredVersion] | None:
     tenants, versions = schema.tenants.c, schema.versions.c
     query = sa.select(tenants.name, versions.name, versions.version, tenants.id, versions.digest)
     with contextlib.closing(Database(database_url(config), read_only=True)) as database:
@@ -61,15 +63,16 @@ def _versions(config: Config) -> list[Stored] | None:
             return None
         with database.reading() as connection:
             return sorted(
-                Stored(*row) for row in connection.execute(query.where(tenants.id == versions.tenant_id))
+                StoredVersion(*row)
+                for row in connection.execute(query.where(tenants.id == versions.tenant_id))
             )
 
 
-def _faults(vault: Vault, versions: Iterable[Stored]) -> dict[Stored, str]:
+def _faults(adapter_store: AdapterStore, versions: Iterable[StoredVersion]) -> dict[StoredVersion, str]:
     faults = {}
     for each in versions:
         try:
-            state = vault.copy_out(each.tenant_id, each.digest, vault.scratch.path / "blob")
+            state = adapter_store.copy_out(each.tenant_id, each.digest, adapter_store.scratch.path / "blob")
         except Unavailable as error:
             if not isinstance(error.__cause__, OSError):  # The store is out of reach, and not only this file.
                 raise

@@ -11,11 +11,11 @@ from loramux.store import schema
 
 
 @dataclass(frozen=True, slots=True)
-class Edit:
-    """A transaction that holds the catalog's lock: no other edit runs on any gateway until it ends."""
+class Transaction:
+    """Holds the catalog's lock, so no other change runs on any gateway until it ends."""
 
     connection: sa.Connection
-    revision: int  # what the catalog will be at
+    revision: int  # the catalog's, once this commits
     actor: str
 
     def tenant_row(self, tenant_id: str) -> sa.Row:
@@ -38,6 +38,6 @@ class Edit:
         return number
 
     def retire_blobs(self, ids: sa.Select | list[str]) -> None:
-        """Mark blobs to be erased once no request admitted before this edit is left."""
+        """Mark blobs to be erased once no request admitted before this transaction is still running."""
         table = schema.blobs
         self.connection.execute(table.update().where(table.c.id.in_(ids)).values(retired_at=self.revision))

@@ -15,20 +15,20 @@ from typing import Literal
 
 from loramux.config import Config
 from loramux.errors import StartupError, Unavailable
+from loramux.store.blob_lifecycle import Garbage
 from loramux.store.blobs import Blobs, FolderBlobs
-from loramux.store.collection import Garbage
 from loramux.store.scratch import Scratch
 
 log = logging.getLogger(__name__)
 
 
-class Vault:
+class AdapterStore:
     def __init__(self, blobs: Blobs, scratch: Scratch) -> None:
         self.blobs = blobs
         self.scratch = scratch
 
     def stage(self, blob_id: str, files: Path) -> str:
-        """Leave an upload where any engine can take it. Returns its digest."""
+        """Store an upload where every engine can read it. Returns its digest."""
         with self.scratch.folder() as work:
             digest = _pack(files, work / "blob")
             self.blobs.put(_upload_key(blob_id), work / "blob")
@@ -36,6 +36,7 @@ class Vault:
 
     @contextlib.contextmanager
     def staged(self, blob_id: str, digest: str) -> Iterator[Path]:
+        """A folder of a staged upload's files, checked against the digest."""
         with self.scratch.folder() as work:
             if not self.blobs.get(_upload_key(blob_id), work / "blob"):
                 raise Unavailable(
@@ -48,15 +49,15 @@ class Vault:
     def unstage(self, blob_id: str) -> None:
         self.blobs.delete(_upload_key(blob_id))
 
-    def keep(self, tenant_id: str, blob_id: str, files: Path) -> tuple[str, int]:
+    def put_version(self, tenant_id: str, blob_id: str, files: Path) -> tuple[str, int]:
         """Store a version's files durably. Returns the digest and the size in bytes."""
         with self.scratch.folder() as work:
             digest = _pack(files, work / "blob")
             self.blobs.put(_version_key(tenant_id, digest, blob_id), work / "blob")
             return digest, (work / "blob").stat().st_size
 
-    def stored(self, tenant_id: str | None) -> set[tuple[str, str]]:
-        """The tenant id and digest of every version's blob, of one tenant or of all. None is read."""
+    def list_versions(self, tenant_id: str | None) -> set[tuple[str, str]]:
+        """The tenant id and digest of every version's blob, of one tenant or of all. Reads no blob."""
         paths = (
             key.split("/") for key in self.blobs.keys(f"tenants/{tenant_id}" if tenant_id else "tenants")
         )
@@ -76,7 +77,7 @@ class Vault:
         return "damaged" if damaged else "missing"
 
     def download(self, tenant_id: str, digest: str, destination: Path) -> None:
-        """`copy_out`, which must succeed."""
+        """`copy_out`, but a damaged or missing blob raises `Unavailable`."""
         if (state := self.copy_out(tenant_id, digest, destination)) == "sound":
             return
         log.error(f"blob_{state}", extra={"tenant_id": tenant_id, "digest": digest})
@@ -96,7 +97,7 @@ class Vault:
         if blob.digest is not None:
             self.blobs.delete(_version_key(blob.tenant_id, blob.digest, blob.id))
             return
-        # An engine may have stored it without living to say under which digest.
+        # An engine may have stored it, and died before it reported the digest.
         for key in self.blobs.keys(f"tenants/{blob.tenant_id}"):
             if key.endswith(f"/{blob.id}.zip"):
                 self.blobs.delete(key)
@@ -105,8 +106,8 @@ class Vault:
         self.scratch.close()
 
 
-def open_vault(config: Config) -> Vault:
-    return Vault(open_blobs(config), Scratch(config.data_dir / "scratch"))
+def open_adapter_store(config: Config) -> AdapterStore:
+    return AdapterStore(open_blobs(config), Scratch(config.data_dir / "scratch"))
 
 
 def open_blobs(config: Config, create: bool = True) -> Blobs:

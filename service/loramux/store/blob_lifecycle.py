@@ -1,4 +1,4 @@
-"""Which blobs may be erased.
+"""A blob's record in the catalog, which decides when garbage collection may erase it.
 
 A blob is recorded before its first byte is written, and its id is never used again. It is pending, then
 claimed by a version, then retired. So only what this catalog recorded is ever erased, a crash leaves nothing
@@ -12,10 +12,10 @@ import sqlalchemy as sa
 
 from loramux.errors import Unavailable
 from loramux.store.database import Database
-from loramux.store.edit import Edit
 from loramux.store.schema import blobs, leases
+from loramux.store.transaction import Transaction
 
-LEASE_SECONDS = 60  # a gateway that is silent for longer no longer holds blobs back
+LEASE_SECONDS = 60  # a lease that is not renewed in this time stops protecting blobs
 PENDING_SECONDS = 3600  # well past the longest that an engine is given to check an upload
 _BATCH = 100
 
@@ -36,9 +36,9 @@ def reserve(database: Database, tenant_id: str, now: float) -> str:
     return blob_id
 
 
-def claim(edit: Edit, blob_id: str, digest: str) -> None:
+def claim(transaction: Transaction, blob_id: str, digest: str) -> None:
     pending = blobs.update().where(blobs.c.id == blob_id, blobs.c.expires_at.is_not(None))
-    if not edit.connection.execute(pending.values(digest=digest, expires_at=None)).rowcount:
+    if not transaction.connection.execute(pending.values(digest=digest, expires_at=None)).rowcount:
         raise Unavailable("The upload took too long and was cleared away. Send it again.")
 
 
@@ -63,7 +63,7 @@ def release_lease(database: Database, gateway_id: str) -> None:
 
 
 def find_garbage(database: Database, now: float) -> tuple[list[Garbage], bool]:
-    """Blobs that nothing can need, and whether any others are waiting to be erased."""
+    """Retired blobs that no lease protects, and whether any others are waiting to be erased."""
     with database.writing() as connection:
         connection.execute(leases.delete().where(leases.c.expires_at < now))
         connection.execute(
