@@ -22,9 +22,9 @@ from loramux.gateway.types import Readiness
 from loramux.gateway.uploading import Uploader
 from loramux.jobs import EngineStats
 from loramux.store import tenants
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.catalog import Catalog
 from loramux.store.records import DEFAULT_TENANT, Limits
-from loramux.store.vault import Vault
 
 
 class Gateway:
@@ -33,7 +33,9 @@ class Gateway:
     The protocols call `inference`, `models`, `adapters` and `tenants`.
     """
 
-    def __init__(self, config: Config, catalog: Catalog, vault: Vault, fleets: Mapping[str, Fleet]) -> None:
+    def __init__(
+        self, config: Config, catalog: Catalog, adapter_store: AdapterStore, fleets: Mapping[str, Fleet]
+    ) -> None:
         self.config = config
         self.limits: RequestLimits = config.limits
         self.draining = False
@@ -42,10 +44,10 @@ class Gateway:
         self._pools = {name: EnginePool(name, fleet, self._observe) for name, fleet in fleets.items()}
         self.metrics = Metrics(self._cache, self._pools)
         self.inference = Inference(config, self._cache, self._pools, self.metrics)
-        self._collector = GarbageCollector(self._id, self._cache, vault, self._pools, self.inference)
-        self._inventory = Inventory(self._cache, vault)
-        uploader = Uploader(config, self._cache, vault, self._collector, self._inventory)
-        self.adapters = Adapters(self._cache, vault, self._pools, uploader, self._inventory)
+        self._collector = GarbageCollector(self._id, self._cache, adapter_store, self._pools, self.inference)
+        self._inventory = Inventory(self._cache, adapter_store)
+        uploader = Uploader(config, self._cache, adapter_store, self._collector, self._inventory)
+        self.adapters = Adapters(self._cache, adapter_store, self._pools, uploader, self._inventory)
         self.models = Models(self._cache, self._pools, self.inference, self._inventory)
         self.tenants = Tenants(self._cache)
         self._loops: list[asyncio.Task[None]] = []

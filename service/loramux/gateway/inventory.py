@@ -10,7 +10,6 @@ from loramux.errors import Unavailable
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.types import ModelDescription
 from loramux.store.records import Adapter, Version
-from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +21,9 @@ _LOGGED_NAMES = 20
 class Inventory:
     """Used for listings only. An engine that has a missing version in its cache still serves it."""
 
-    def __init__(self, cache: CatalogCache, vault: Vault) -> None:
+    def __init__(self, cache: CatalogCache, adapter_store: AdapterStore) -> None:
         self._cache = cache
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._missing: dict[str, set[str]] = {}  # digests by tenant id
         self._recounting: set[str] = set()  # tenant ids, so that a flood of listings takes one thread
 
@@ -76,7 +75,7 @@ class Inventory:
 
     async def _count(self, tenant_id: str | None) -> None:
         expected = self._versions(tenant_id)
-        stored = await asyncio.to_thread(self._vault.stored, tenant_id)
+        stored = await asyncio.to_thread(self._adapter_store.list_versions, tenant_id)
         lost = [
             (owner, version)
             for owner, version in expected

@@ -23,9 +23,9 @@ from loramux.gateway.inventory import Inventory
 from loramux.gateway.messages import PeerLost, UploadCheck
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.types import Uploaded
-from loramux.store import collection
-from loramux.store.releases import Candidate, Release
-from loramux.store.vault import Vault
+from loramux.store import blob_lifecycle
+from loramux.store.adapter_store import AdapterStore
+from loramux.store.releases import AdapterEditor, Candidate
 
 MAX_TRANSFERS = 32  # for each tenant; each may hold `max_adapter_bytes` of disk
 
@@ -53,13 +53,13 @@ class Uploader:
         self,
         config: Config,
         cache: CatalogCache,
-        vault: Vault,
+        adapter_store: AdapterStore,
         collector: GarbageCollector,
         inventory: Inventory,
     ) -> None:
         self._config = config
         self._cache = cache
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._collector = collector
         self._inventory = inventory
         self._open: Counter[str] = Counter()
@@ -75,7 +75,7 @@ class Uploader:
             )
         self._open[tenant_id] += 1
         try:
-            with self._vault.scratch.folder() as work:
+            with self._adapter_store.scratch.folder() as work:
                 yield work
         finally:
             self._open -= Counter([tenant_id])
@@ -89,17 +89,17 @@ class Uploader:
         files.mkdir()
         await asyncio.to_thread(uploads.gather, upload.folder, files, self._config.limits.max_adapter_bytes)
         blob_id = await self._cache.read(
-            lambda catalog: collection.reserve(catalog.database, upload.tenant_id, time.time())
+            lambda catalog: blob_lifecycle.reserve(catalog.database, upload.tenant_id, time.time())
         )
         candidate, missing = None, self._inventory.missing(upload.tenant_id)
         try:
-            staged_digest = await asyncio.to_thread(self._vault.stage, blob_id, files)
+            staged_digest = await asyncio.to_thread(self._adapter_store.stage, blob_id, files)
             check = UploadCheck(
                 upload.tenant_id, blob_id, staged_digest, task, labels, upload.allow_other_base
             )
             candidate = await upload.pool.admit(check)
             # Before the commit: after it, nothing would remember a staged copy left by a crash.
-            await asyncio.to_thread(self._vault.unstage, blob_id)
+            await asyncio.to_thread(self._adapter_store.unstage, blob_id)
             return await self._publish(upload, candidate, candidate.digest in missing)
         except PeerLost:
             # The engine may yet write the blob, so it stays pending until it expires.
@@ -107,7 +107,9 @@ class Uploader:
         except Exception:
             digest = candidate.digest if candidate else None
             with contextlib.suppress(Unavailable):
-                await self._cache.read(lambda catalog: collection.abandon(catalog.database, blob_id, digest))
+                await self._cache.read(
+                    lambda catalog: blob_lifecycle.abandon(catalog.database, blob_id, digest)
+                )
                 self._collector.nudge()
             raise
 
@@ -115,7 +117,7 @@ class Uploader:
         defaults = self._config.tenant_defaults
         added = await self._cache.write(
             upload.actor,
-            lambda edit: Release(edit, upload.tenant_id, upload.name).add(
+            lambda edit: AdapterEditor(edit, upload.tenant_id, upload.name).add(
                 upload.pool.base, candidate, upload.activate, defaults, mends
             ),
         )

@@ -24,8 +24,8 @@ from loramux.gateway.messages import (
 )
 from loramux.jobs import AdapterReport, BaseInfo, Delta, EngineStats, Event, Failed, Job
 from loramux.serving.other_base import refuse_other_base
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.releases import Candidate
-from loramux.store.vault import Vault
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +96,14 @@ class _Session:
 class EngineHost:
     """Every method runs on one event loop."""
 
-    def __init__(self, base: str, replica: str, engine: Engine, vault: Vault, peer: Peer) -> None:
+    def __init__(
+        self, base: str, replica: str, engine: Engine, adapter_store: AdapterStore, peer: Peer
+    ) -> None:
         """`peer` is how gateways reach `post` and `leave`."""
         self._base = base
         self._replica = replica
         self._engine = engine
-        self._vault = vault
+        self._adapter_store = adapter_store
         self._peer = peer
         self._sessions: dict[str, _Session] = {}  # oldest first
         self._draining = False
@@ -190,13 +192,13 @@ class EngineHost:
 
     def _try(self, check: UploadCheck) -> Candidate:
         with (
-            self._vault.staged(check.blob_id, check.staged_digest) as source,
-            self._vault.scratch.folder() as checked,
+            self._adapter_store.staged(check.blob_id, check.staged_digest) as source,
+            self._adapter_store.scratch.folder() as checked,
         ):
             report = self._engine.admit(source, checked, check.task, check.labels)
             if not check.allow_other_base:
                 refuse_other_base(checked, self._engine.info)
-            digest, size_bytes = self._vault.keep(check.tenant_id, check.blob_id, checked)
+            digest, size_bytes = self._adapter_store.put_version(check.tenant_id, check.blob_id, checked)
         return Candidate(check.blob_id, digest, size_bytes, report, self._engine.info)
 
     async def _send(self, session: _Session) -> None:
