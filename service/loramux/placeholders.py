@@ -26,7 +26,7 @@ _BETWEEN_EDGES = (
 _PLACEHOLDER = re.compile(
     f"{'|'.join(_ANYWHERE)}|(?<![^{_EDGE}])(?:{'|'.join(_BETWEEN_EDGES)})(?![^{_EDGE}])"
 )
-_SECRET_REFERENCE = re.compile(r"env:|os\.environ[/\[]|adapter_store:|op://|ref\+\w+://|ENC\[")
+_SECRET_REFERENCE = re.compile(r"env:|os\.environ[/\[]|vault:|op://|ref\+\w+://|ENC\[")
 
 PLAIN = "$(PLACEHOLDER)"  # one that YAML reads as text wherever it stands
 

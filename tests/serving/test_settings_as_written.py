@@ -41,7 +41,7 @@ PLACEHOLDERS = [
     ),
     *("{{VAULT_KEY}}", "{{ vault_key }}-hunter2", "${{ secrets.VAULT_KEY }}", "{VAULT_KEY}", "%VAULT_KEY%"),
     *("%(VAULT_KEY)s", "@VAULT_KEY@", "__VAULT_KEY__", "<your-key>", "<%= ENV['VAULT_KEY'] %>"),
-    *("os.environ/VAULT_KEY", "env:VAULT_KEY", "adapter_store:secret/loramux", "op://team/loramux/key"),
+    *("os.environ/VAULT_KEY", "env:VAULT_KEY", "vault:secret/loramux", "op://team/loramux/key"),
 ]
 
 
@@ -106,7 +106,7 @@ def test_a_placeholder_is_refused_in_a_flag_on_a_node_and_under_a_stronger_layer
     ["pa$$word", "x$Kq9", "$2b$12$abc", "a%C3%A9%24b", "a<b>c", "Zm9v+/Yg==", "a{b}c", "0123", "1e5", "no"],
 )
 def test_a_real_secret_is_kept_as_it_is(secret, load):
-    url = f"postgresql://adapter_store:{secret}@adapter_store:5432/env"
+    url = f"postgresql://vault:{secret}@vault:5432/env"
     config = load(f"admin_key: {secret}  # not ${{KEY}}\nstore:\n  database: {url}")
     assert (config.admin_key.get_secret_value(), config.store.database.get_secret_value()) == (secret, url)
 

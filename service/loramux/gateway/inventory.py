@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from loramux.errors import Unavailable
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.types import ModelDescription
+from loramux.store.adapter_store import AdapterStore
 from loramux.store.records import Adapter, Version
 
 log = logging.getLogger(__name__)
