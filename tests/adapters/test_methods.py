@@ -136,7 +136,7 @@ def test_a_copy_of_the_tokenizer_or_of_a_table_costs_nothing(engines, tmp_path):
     trained_model(engine.model, "text-generation").save_pretrained(tmp_path, save_embedding_layers=True)
     transformers.AutoTokenizer.from_pretrained(engine.model).save_pretrained(tmp_path)
     adapter = engine.load(engine.upload(tmp_path)).spec
-    assert (adapter.traits.vocabulary, adapter.overrides, adapter.replaced, engine.report.notices) == (
+    assert (adapter.traits.vocabulary, adapter.hooked, adapter.replaced, engine.report.notices) == (
         None,
         {},
         0,

@@ -66,9 +66,8 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
         )
         body = None
         if content := operation.get("requestBody", {}).get("content", {}).get("application/json"):
-            required = schema["components"]["schemas"][content["schema"]["$ref"].split("/")[-1]].get(
-                "required", []
-            )
+            kind = content["schema"].get("anyOf", [content["schema"]])[0]  # A body may be optional.
+            required = schema["components"]["schemas"][kind["$ref"].split("/")[-1]].get("required", [])
             values = VALUES | {"messages": CHAT} | OWN_FIELDS.get(path.split("/")[-1], {})
             body = {name: values[name] for name in required}
 

@@ -140,7 +140,7 @@ def test_a_refusal_names_its_cause(zoo, url, body, cause):
     response = zoo.tenant.http.post(url, content=json.dumps(body))
     error = response.json()["error"]
     assert response.status_code == 400
-    assert cause in (error["message"] if url in (COMPLETE, CONVERSE) else error)
+    assert cause in (error["message"] if url in (COMPLETE, CONVERSE, "/v1/embeddings") else error)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ async def test_leaving_stops_the_job_and_frees_the_slot(rig, streamed):
     user = await rig.user(max_concurrent_requests=1)
     if streamed:
         async with user.stream("toy", 100_000) as stream:
-            await anext(stream)
+            await anext(aiter(stream))
     else:
         call = asyncio.create_task(user.ask("toy", "sleep 60"))
         await until(lambda: rig.replica.engine.running)

@@ -14,7 +14,7 @@ from alembic.migration import MigrationContext
 
 from loramux.config import TenantDefaults
 from loramux.errors import LoramuxError, StartupError, Unavailable
-from loramux.gateway.catalog_cache import Directory
+from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.keys import issue_key
 from loramux.jobs import AdapterReport, BaseInfo
 from loramux.store import blob_lifecycle, schema, tenants
@@ -145,20 +145,20 @@ def test_a_pending_blob_is_claimed_or_collected_and_never_both(catalog):
         add_version(catalog, tenant_id, "late", blob_id=expired)
 
 
-def contents(directory):
-    return directory.tenants, directory.tenants_by_name, directory.keys, directory.adapters
+def contents(cache):
+    return cache.tenants, cache.tenants_by_name, cache.keys, cache.adapters
 
 
 async def read_afresh(catalog):
-    with contextlib.closing(Directory(catalog, 60)) as directory:
-        await directory.refresh()
-        return contents(directory)
+    with contextlib.closing(CatalogCache(catalog, 60)) as cache:
+        await cache.refresh()
+        return contents(cache)
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("seed", range(2))
 async def test_following_changes_gives_what_reading_afresh_does(catalog, seed):
-    chance, follower = random.Random(seed), Directory(catalog, 60)
+    chance, follower = random.Random(seed), CatalogCache(catalog, 60)
     ids, numbers = [add_tenant(catalog)], set()
     for _ in range(150):
         tenant_id, name, number = chance.choice(ids[-3:]), chance.choice("ab"), chance.randint(1, 4)
@@ -200,7 +200,7 @@ async def test_a_gateway_follows_a_database_that_was_put_back(tmp_path):
         shutil.copyfile(tmp_path / "live", tmp_path / "backup")
         add_version(catalog, tenant_id, "digest")
         add_tenant(catalog, "later")
-        with contextlib.closing(Directory(catalog, 60)) as follower:
+        with contextlib.closing(CatalogCache(catalog, 60)) as follower:
             await follower.refresh()
             catalog.close()
             shutil.copyfile(tmp_path / "backup", tmp_path / "live")

@@ -37,7 +37,7 @@ class Base:
     blueprint: Blueprint
     quantization: str
     pooling: Pooling | None  # None if it gives no embeddings
-    generation_settings: dict[str, Settings]  # as `Model.generation_settings`
+    generation_settings: dict[str, Settings]  # as `TaskModel.generation_settings`
 
     @property
     def backend(self) -> Backend:
