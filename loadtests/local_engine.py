@@ -36,6 +36,7 @@ PARAMETERS: dict[str, Callable[..., Any]] = {
     "zero-shot-classification": parameters.ZeroShotParameters,
     "feature-extraction": parameters.EmbeddingParameters,
     "next-sentence-prediction": parameters.ClassificationParameters,
+    "rerank": parameters.RerankParameters,
     "attention": parameters.AttentionParameters,
 }
 _numbers = itertools.count()

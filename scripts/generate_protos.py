@@ -1,4 +1,4 @@
-"""Generates service/loramux/v1/ from protos/. With --check, fails if what is there is out of date."""
+"""Generates service/loramux/v1/ and oip/ from protos/. With --check, fails if what is there is out of date."""
 
 import argparse
 import os
@@ -10,16 +10,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROTOS = ROOT / "protos"
-PACKAGE = Path("loramux/v1")
-TARGET = ROOT / "service" / PACKAGE
+TARGET = ROOT / "service"
 
 
 def generated_files(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.glob("*_pb2*")}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("loramux/*/*_pb2*")}
 
 
 def generate() -> dict[str, bytes]:
-    sources = sorted(str(path) for path in (PROTOS / PACKAGE).glob("*.proto"))
+    sources = sorted(str(path) for path in PROTOS.rglob("*.proto"))
     # protoc looks for the mypy plugins on PATH, and this Python's environment may not be activated.
     environment = {**os.environ, "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
     with tempfile.TemporaryDirectory() as folder:
@@ -27,7 +26,7 @@ def generate() -> dict[str, bytes]:
         outputs += [f"--{kind}_out=quiet:{folder}" for kind in ("mypy", "mypy_grpc")]
         command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTOS}", *outputs, *sources]
         subprocess.run(command, check=True, env=environment)
-        return generated_files(Path(folder) / PACKAGE)
+        return generated_files(Path(folder))
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import pytest
 if TYPE_CHECKING:
     from tests.cluster.services import S3, Postgres
     from tests.support.server import Server, Tenant
+    from tests.support.traces import Receiver
 
 T5_TASKS = {
     "summarization": {"prefix": "summarize: ", "num_beams": 3, "max_length": 9},
@@ -39,14 +40,37 @@ def base_paths(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
 
 
 @pytest.fixture(scope="session")
-def server(base_paths: dict[str, Path], tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+def trace_receiver() -> Iterator[Receiver]:
+    from tests.support.traces import Receiver
+
+    with Receiver() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def server(
+    base_paths: dict[str, Path], trace_receiver: Receiver, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Server]:
     """Keys are on, and nothing is quantized, so answers can be held against PEFT's."""
     from tests.support.server import Server
 
     bases = {name: {"model": path, "threads": 1} for name, path in base_paths.items()}
     config = {"bases": bases, "quantization": "none"}
-    with Server(tmp_path_factory.mktemp("server"), config) as running:
+    tracing = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": trace_receiver.http_url,
+        "OTEL_TRACES_SAMPLER": "parentbased_always_off",
+        "OTEL_BSP_SCHEDULE_DELAY": "200",
+    }
+    with Server(tmp_path_factory.mktemp("server"), config, env=tracing) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def agent_folder(base_paths: dict[str, Path], tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """An adapter for `llama` that thinks, calls tools, and concludes from their answers."""
+    from tests.support.chat_templates import make_agent
+
+    return make_agent(base_paths["llama"], tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture

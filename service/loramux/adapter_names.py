@@ -5,12 +5,14 @@ WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 MODEL_CONFIG = "config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
 )
 # sentence-transformers saves each module in a folder that is named after its place and its kind.
 _MODULE_FILES = (

@@ -1,7 +1,10 @@
 """What travels between a gateway and an engine: jobs one way, events the other."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 from loramux.errors import LoramuxError
 
@@ -22,6 +25,17 @@ class Job:
     weight: float = 1.0  # the tenant's share when tenants compete
     timeout: float | None = None  # seconds left; relative, because hosts' clocks differ
     stream: bool = False
+    traced: bool = False  # its `Done` has `stages`
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call of a tool, or in a stream a piece of one. Only its first piece has an `id` and a `name`."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
+    index: int = 0  # among the reply's calls
 
 
 @dataclass(slots=True)
@@ -34,6 +48,9 @@ class Token:
     special: bool = False
     piece: bytes = b""  # the token's own bytes, which need not be whole characters
     alternatives: tuple["Token", ...] = ()  # the likeliest tokens here, best first
+    # What it adds to a chat reply besides `text`:
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(slots=True)
@@ -48,6 +65,22 @@ class Generation:
     prompt: list[Token] = field(default_factory=list)  # only with `prompt_logprobs`
 
 
+def join_calls(tokens: Iterable[Token]) -> list[ToolCall]:
+    """The tokens' pieces of calls, joined into one for each call."""
+    calls = []
+    for index, group in groupby(
+        (piece for token in tokens for piece in token.tool_calls), attrgetter("index")
+    ):
+        pieces = list(group)
+        arguments = "".join(piece.arguments for piece in pieces)
+        calls.append(ToolCall(pieces[0].id, pieces[0].name, arguments, index))
+    return calls
+
+
+def join_reasoning(tokens: Iterable[Token]) -> str:
+    return "".join(token.reasoning for token in tokens)
+
+
 @dataclass(slots=True)
 class Delta:
     """One new token of a streamed job."""
@@ -58,6 +91,14 @@ class Delta:
     finished: Generation | None = None  # set on the sequence's last token
 
 
+class Stage(NamedTuple):
+    """A part of a job's time in the engine, in seconds since it arrived there."""
+
+    name: str
+    start: float
+    end: float
+
+
 @dataclass(slots=True)
 class Done:
     job: str
@@ -66,6 +107,8 @@ class Done:
     generated_tokens: int
     queue_seconds: float
     compute_seconds: float
+    cached_tokens: int = 0  # of the first prompt
+    stages: Sequence[Stage] = ()
 
 
 @dataclass(slots=True)

@@ -5,12 +5,15 @@ JSON validation, the schema and the gRPC conversion from them. Ranges are checke
 """
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from loramux.errors import InvalidInput, TooLarge
+from loramux.jobs import ToolCall
 
 MAX_SEQUENCES = 128
 MAX_BEAMS = 16
@@ -22,10 +25,18 @@ MAX_STOP_CHARACTERS = 1000
 MAX_NGRAM = 64
 MAX_BIASES = 1024
 MAX_MESSAGES = 2048
+MAX_TOOLS = 128
 MAX_ANSWER_TOKENS = 512  # of a span
 MAX_TARGET_CHARACTERS = 200
 MAX_PHRASE_CHARACTERS = 10_000  # of a prefix or a hypothesis, which goes with every input
 MAX_SCHEMA_BYTES = 128 << 10
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+# A request has fields of its own for these, or they are arguments of transformers' `apply_chat_template`.
+_RESERVED_VARIABLES = frozenset({
+    "messages", "tools", "add_generation_prompt", "continue_final_message", "conversation", "chat_template",
+    "tokenize", "sanitize_control_tokens", "return_assistant_tokens_mask",
+})  # fmt: skip
 
 T = TypeVar("T")
 TruncationStrategy = Literal["longest_first", "only_first", "only_second"]
@@ -60,8 +71,69 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
+class Message:
+    role: str  # "system", "user", "assistant" or "tool"
+    content: str
+    name: str | None = None
+    reasoning: str | None = None  # an assistant's
+    tool_calls: Sequence[ToolCall] = ()  # an assistant's
+    tool_call_id: str | None = None  # the call that a tool's message answers
+
+    def __post_init__(self) -> None:
+        if self.tool_calls and self.role != "assistant":
+            raise InvalidInput(f"Only an assistant's message has `tool_calls`, not a {self.role}'s.")
+
+
+@dataclass(frozen=True, slots=True)
 class Chat:
-    messages: list[dict[str, str]]  # each has "role" and "content"
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # {"type": "function", "function": {"name", ...}}
+    allowed_tools: list[str] | None = None  # the names of those that the reply may call; None is all
+    must_call: bool = False
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool | None = None  # None is true, unless the final message is continued
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("the number of `messages`", len(self.messages), 0, MAX_MESSAGES)
+        check_range("the number of `tools`", len(self.tools), 0, MAX_TOOLS)
+        names = self.tool_names
+        for name in names:
+            if not _TOOL_NAME.fullmatch(name):
+                raise InvalidInput(
+                    f"A tool's name must be 1 to 128 letters, digits, `_`, `-` or `.`, not {name[:140]!r}."
+                )
+            if names.count(name) > 1:
+                raise InvalidInput(f"Two tools are named `{name}`.")
+        for name in self.allowed_tools or ():
+            if name not in names:
+                raise InvalidInput(f"`tool_choice` names {name[:140]!r}, which is not among `tools`.")
+        if self.must_call and not self.callable_names:
+            raise InvalidInput("`tool_choice` asks for a call, and there are no `tools`.")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidInput("`add_generation_prompt` and `continue_final_message` cannot both be true.")
+        for name in _RESERVED_VARIABLES.intersection(self.template_variables):
+            raise InvalidInput(f"`chat_template_kwargs` may not set `{name}`.")
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+    @property
+    def callable_names(self) -> list[str]:
+        return self.tool_names if self.allowed_tools is None else self.allowed_tools
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(each.tool_calls or each.role == "tool" for each in self.messages)
+
+    @property
+    def adds_generation_prompt(self) -> bool:
+        return self.add_generation_prompt is not False and not self.continue_final_message
 
 
 def texts_of(item: Any) -> list[str]:
@@ -71,8 +143,12 @@ def texts_of(item: Any) -> list[str]:
             return [item]
         case TextPair(first, second) | Question(first, second):
             return [text for text in (first, second) if isinstance(text, str)]
-        case Chat(messages):
-            return [text for message in messages for text in message.values()]
+        case Message():
+            calls = (text for call in item.tool_calls for text in (call.id, call.name, call.arguments))
+            return list(filter(None, [item.content, item.name, item.reasoning, item.tool_call_id, *calls]))
+        case Chat():
+            beside = [str(part) for part in (item.tools, item.template_variables) if part]
+            return [text for message in item.messages for text in texts_of(message)] + beside
     return []
 
 
@@ -116,6 +192,13 @@ class Attention(TypedDict):
 
     tokens: list[str]
     weights: list[list[float]]
+
+
+class Tokens(TypedDict):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +275,7 @@ class GenerationParameters:
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: list[str] | None = None
+    stop_token_ids: list[int] = field(default_factory=list)  # each ends the answer, and is not in its text
     tokens_before_stop: int = 0  # a stop string that ends in the first this many is ordinary text
     ignore_eos: bool = False
     top_logprobs: int = 0  # how many `alternatives` each token carries
@@ -225,6 +309,7 @@ class GenerationParameters:
         for bias in self.logit_bias.values():
             check_range("logit_bias", bias, -100, 100)
         check_range("the number of stop strings", len(self.stop or ()), 0, MAX_STOP_STRINGS)
+        check_range("the number of `stop_token_ids`", len(self.stop_token_ids), 0, MAX_STOP_STRINGS)
         for stop in self.stop or ():
             check_range("a stop string's length", len(stop), 1, MAX_STOP_CHARACTERS)
 
@@ -305,6 +390,30 @@ class EmbeddingParameters:
     truncation_direction: Literal["left", "right"] | None = option(
         None, "The side that is cut. Default the tokenizer's own, which is usually `right`."
     )
+    dimensions: int | None = option(None, "Keeps this many of the vector's first numbers.")
+    prompt_name: str | None = option(None, "One of the checkpoint's prompts, such as `query`, to put first.")
+
+    def __post_init__(self) -> None:
+        check_range("dimensions", self.dimensions, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class RerankParameters:
+    """Input: a `TextPair` of the query and a document. Result: a score from 0 to 1."""
+
+    truncation: bool = True
+    max_tokens_per_doc: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("max_tokens_per_doc", self.max_tokens_per_doc, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizeParameters:
+    """Input: a text or a `Chat`. Result: `Tokens`."""
+
+    add_special_tokens: bool | None = None  # None is true for a text; a chat's template writes its own
+    return_token_strs: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from loramux.errors import InvalidInput
-from loramux.parameters import Chat
+from loramux.parameters import Chat, Message
 from tests.support.methods import EMBEDDING, OUTPUT, configs
 from tests.support.models import make_adapter, trained_model
 from tests.support.parity import TEXTS, Case, check_together, tasks_of
@@ -159,10 +159,14 @@ def test_an_adapters_own_chat_template(engines, tmp_path):
     digest = engine.upload(tmp_path)
     for content in ("loop", "grow", "escape"):
         with pytest.raises(InvalidInput, match="chat template failed"):
-            engine.ask("text-generation", Chat([{"role": "user", "content": content}]), digest=digest)
+            engine.ask("text-generation", Chat([Message("user", content)]), digest=digest)
     messages = [{"role": "user", "content": "héllo"}]
     result = engine.ask(
-        "text-generation", Chat(messages), digest=digest, max_new_tokens=8, prompt_logprobs=True
+        "text-generation",
+        Chat([Message(**each) for each in messages]),
+        digest=digest,
+        max_new_tokens=8,
+        prompt_logprobs=True,
     )[0]
     reference = Reference(engine.model, "text-generation", tmp_path)
     assert [token.id for token in result.prompt] == reference.prompt_ids(messages)

@@ -1,8 +1,11 @@
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import grpc
+import openai
 import pytest
 
+from tests.api.rpcs import Rpcs
 from tests.api.scripted import ScriptedGateway, serve_scripted
 from tests.api.zoo import Zoo
 
@@ -17,6 +20,15 @@ def channel(server) -> Iterator[grpc.Channel]:
 def zoo(server, channel, base_paths, tmp_path_factory) -> Zoo:
     """Shared, so tests must not change its adapters."""
     return Zoo(server, channel, base_paths, tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="session")
+def agent(server, channel, agent_folder) -> SimpleNamespace:
+    """A tenant that has the adapter `agent`, and its clients."""
+    tenant = server.new_tenant()
+    tenant.upload("agent", "llama", agent_folder)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=tenant.key, max_retries=0)
+    return SimpleNamespace(tenant=tenant, openai=client, rpc=Rpcs(channel, tenant.key))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,16 @@ from grpc import StatusCode
 from tests.api.rpcs import METHODS, Rpcs
 from tests.api.zoo import CHAT, MASKED, OWN_FIELDS
 
-OPEN_PATHS = {"/", "/openapi.json", "/health", "/healthz", "/readyz"}
+OPEN_PATHS = {
+    "/",
+    "/openapi.json",
+    "/health",
+    "/healthz",
+    "/readyz",
+    "/v2",
+    "/v2/health/live",
+    "/v2/health/ready",
+}
 SERVICE_SCOPES = {"InferenceService": "infer", "AdapterService": "manage", "TenantService": "admin"}
 # These name nothing of another tenant's: they list the caller's own, or add to them.
 OWN_ROUTES = {"list_models", "list_adapters", "upload_version"}
@@ -25,6 +34,9 @@ VALUES = {
     "contexts": [MASKED],
     "text_pairs": [MASKED],
     "candidate_labels": ["a"],
+    "query": MASKED,
+    "documents": [MASKED],
+    "tokens": [1],
     "weights": {1: 100},
 }
 
@@ -67,9 +79,9 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
         body = None
         if content := operation.get("requestBody", {}).get("content", {}).get("application/json"):
             kind = content["schema"].get("anyOf", [content["schema"]])[0]  # A body may be optional.
-            required = schema["components"]["schemas"][kind["$ref"].split("/")[-1]].get("required", [])
+            kind = schema["components"]["schemas"].get(kind.get("$ref", "").split("/")[-1], kind)
             values = VALUES | {"messages": CHAT} | OWN_FIELDS.get(path.split("/")[-1], {})
-            body = {name: values[name] for name in required}
+            body = {name: values[name] for name in kind.get("required", [])} | OWN_FIELDS.get(path, {})
 
         expected = {None: 401, "wrong": 401} | {key: 403 for other, key in keys.items() if other != scope}
         if operation["operationId"] not in OWN_ROUTES:

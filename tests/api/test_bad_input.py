@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from loramux.v1 import inference_pb2 as pb
 from tests.api.zoo import CHAT, MASKED, PROMPT, TEXTS, close_to
+from tests.support.chat_templates import WEATHER
 
 FILL = "/v1/models/filler/fill-mask"
 CLASSIFY = "/v1/models/intent/text-classification"
@@ -100,7 +101,7 @@ REFUSED = [
     ),
     (ZERO_SHOT, {"inputs": "a", "parameters": {}}, "`parameters.candidate_labels` is required."),
     (ZERO_SHOT, {"inputs": "a", "parameters": {"candidate_labels": "a", "hypothesis_template": "a"}}, "{}"),
-    (EMBED, {"inputs": "a", "prompt_name": "query"}, "`prompt_name` is not supported."),
+    (EMBED, {"inputs": "a", "prompt_name": "title"}, "no prompt 'title'. It has query, document."),
     (
         EMBED,
         {"inputs": "a", "normalize": True, "parameters": {"normalize": False}},
@@ -123,13 +124,24 @@ REFUSED = [
     (COMPLETE, completing(prompt=[1, -1]), "`prompt[1]` must be greater than or equal to 0"),
     (COMPLETE, completing(prompt=[1, 10**9]), "token"),
     (CONVERSE, conversing(messages=[]), "`messages` must have at least 1 item"),
-    (CONVERSE, conversing(messages=[{"role": "tool", "content": "a"}]), "`messages[0].role`"),
+    (CONVERSE, conversing(messages=[{"role": "judge", "content": "a"}]), "`messages[0].role`"),
+    (CONVERSE, conversing(messages=[{"role": "user"}]), "`messages[0].content` is required"),
+    (CONVERSE, conversing(messages=[{"role": "tool", "content": "a"}]), "template ignores `tools`"),
     (
         CONVERSE,
         conversing(messages=[{"role": "user", "content": [{"image_url": {}}]}]),
         "image_url` is not supp",
     ),
-    (CONVERSE, conversing(tools=[{"type": "function"}]), "`tools` is not supported"),
+    (CONVERSE, conversing(tools=[{"type": "function"}]), "`tools[0].function` is required"),
+    (CONVERSE, conversing(tools=[WEATHER]), "template ignores `tools`"),
+    (CONVERSE, conversing(tools=[WEATHER] * 2), "Two tools are named `weather`"),
+    (CONVERSE, conversing(tools=[{"type": "function", "function": {"name": 'a"b'}}]), "A tool's name must"),
+    (CONVERSE, conversing(tool_choice="required"), "there are no `tools`"),
+    (CONVERSE, conversing(tools=[WEATHER], tool_choice={"function": {"name": "x"}}), "not among `tools`"),
+    (CONVERSE, conversing(reasoning_effort="high"), "has no thinking"),
+    (CONVERSE, conversing(chat_template_kwargs={"chat_template": "x"}), "may not set `chat_template`"),
+    (CONVERSE, conversing(add_generation_prompt=True, continue_final_message=True), "cannot both be true"),
+    (CONVERSE, conversing(stop_token_ids=[10**6]), "`stop_token_ids` holds"),
     (CONVERSE, conversing(top_logprobs=2), "needs `logprobs`"),
     (CONVERSE, conversing(response_format={"type": "json_schema"}), "json_schema.schema` is required"),
 ]

@@ -72,8 +72,13 @@ def test_openai_embeddings_in_every_form(zoo, embedder):
     assert np.frombuffer(base64.b64decode(item.embedding), "<f4").tolist() == close_to(
         vector(embedder, ids[0])
     )
-    with pytest.raises(openai.BadRequestError, match="`dimensions` is not supported"):
-        zoo.openai.embeddings.create(model="embedder", input=TEXTS, dimensions=8)
+    with pytest.raises(openai.BadRequestError, match="`dimensions` must be between 1 and 64"):
+        zoo.openai.embeddings.create(model="embedder", input=TEXTS, dimensions=65)
+    whole, cut = (
+        np.array(zoo.openai.embeddings.create(model="embedder", input=TEXTS[0], **options).data[0].embedding)
+        for options in ({}, {"dimensions": 8})
+    )
+    assert cut == pytest.approx(whole[:8] / np.linalg.norm(whole[:8]), abs=1e-5)
 
 
 @pytest.mark.parametrize(

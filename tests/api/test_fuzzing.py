@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from loramux.api.tasks import find_tasks
+from loramux.api.tasks import TASKS
 from loramux.store.records import DEFAULT_TENANT
 from tests.api.rpcs import METHODS, Rpcs
 from tests.api.zoo import ADAPTERS, CHAT, MASKED, OWN_FIELDS
@@ -93,7 +93,7 @@ def test_generated_rest_requests(server, victim):
         fuzz(operation, GenerationMode.POSITIVE)
         if operation.body or operation.query:
             fuzz(operation, GenerationMode.NEGATIVE)
-    tasks = {f"/v1/models/{{model}}/{task.name}" for task in find_tasks()}
+    tasks = {f"/v1/models/{{model}}/{task.name}" for task in TASKS.values()}
     assert {*tasks, "/v1/completions", "/v1/embeddings", "/v1/tenants"} <= answered
 
 

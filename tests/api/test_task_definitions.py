@@ -6,14 +6,14 @@ from typing import get_args
 import pytest
 
 from loramux import tasks
-from loramux.api.tasks import find_tasks, single_pass
+from loramux.api.tasks import TASKS as BY_NAME
+from loramux.api.tasks import single_pass
 from loramux.cli.tasks import TASKS, TaskName
 from loramux.errors import InvalidInput
 from loramux.parameters import GenerationParameters
 from loramux.v1 import inference_pb2
 
 METHODS = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].methods_by_name
-BY_NAME = {task.name: task for task in find_tasks()}
 
 
 def names(parameters):
@@ -21,7 +21,8 @@ def names(parameters):
 
 
 def test_the_engine_the_api_and_the_command_line_have_the_same_tasks():
-    assert set(tasks.registry()) == set(BY_NAME) == set(TASKS) == set(get_args(TaskName))
+    listed = {name for name, task in tasks.registry().items() if not hasattr(task, "UNLISTED")}
+    assert listed == set(BY_NAME) == set(TASKS) == set(get_args(TaskName))
 
 
 @pytest.mark.parametrize("task", single_pass.TASKS, ids=lambda task: task.name)

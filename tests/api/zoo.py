@@ -31,6 +31,9 @@ OWN_FIELDS = {
     "question-answering": {"inputs": {"question": "Who went?", "context": MASKED}},
     "next-sentence-prediction": {"inputs": {"text": MASKED, "text_pair": MASKED}},
     "zero-shot-classification": {"parameters": {"candidate_labels": LABELS}},
+    "sentence-similarity": {"inputs": {"source_sentence": MASKED, "sentences": TEXTS}},
+    "infer": {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [MASKED]}]},
+    "/tokenize": {"prompt": MASKED},
 }
 
 ADAPTERS = {

@@ -51,7 +51,7 @@ def fractions(value: Any) -> list[float]:
 
 
 def type_everywhere(console) -> None:
-    for number, area in enumerate(console.page.locator("textarea").all()):
+    for number, area in enumerate(console.page.locator("textarea:not([spellcheck])").all()):
         area.fill(f"{TEXT} {number}")
 
 
@@ -106,7 +106,7 @@ def test_snippets_write_what_the_page_wrote(visit, stocked, run_snippets):
             console.field(label).fill(value)
         written = console.run().locator(part).text_content()
         assert written, title
-        console.page.locator("textarea").fill("Typed after the answer")
+        console.page.locator("textarea").first.fill("Typed after the answer")
         expect(console.page.get_by_text("Run again to send your changes.")).to_be_visible()
         return written
 

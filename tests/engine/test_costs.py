@@ -13,7 +13,7 @@ import pytest
 from loramux import errors
 from loramux.engine import step_loop
 from loramux.engine.fair_pool import FairPool
-from loramux.parameters import Chat, Question
+from loramux.parameters import Chat, Message, Question
 from loramux.tasks.inputs import encode
 from loramux.text import templates
 from loramux.text.vocabulary import Vocabulary
@@ -27,7 +27,7 @@ LOOPS = (
 
 
 def chat(text):
-    return Chat([{"role": "user", "content": text}])
+    return Chat([Message("user", text)])
 
 
 def looping_children():

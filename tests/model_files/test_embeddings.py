@@ -133,3 +133,16 @@ def test_token_ids_must_be_recognisably_the_models(engines, family):
     for foreign in ([9906, 1917], [40, 41, 42], own[:1] + letters * 20):
         with pytest.raises(InvalidInput, match="check_embedding_ctx_length=False"):
             engine.ask(TASK, foreign)
+
+
+@pytest.mark.parametrize("case", ["layers and truncate_dim", "the prompt left out", "chat template"])
+def test_a_named_prompt_and_dimensions_equal_encodes(bases, tmp_path, case):
+    family, parts, options = CASES[case]
+    prompts = {"prompts": {"query": "one two ", "title": "three "}}
+    folder = saved_model(bases(family), tmp_path, parts, False, **options | prompts)
+    reference = SentenceTransformer(str(folder), device="cpu")
+    with LocalEngine(folder) as engine:
+        for name, dimensions in (("title", 30), ("document", None), ("query", 5)):
+            vector = engine.ask(TASK, TEXTS[0], prompt_name=name, dimensions=dimensions)
+            expected = reference.encode(TEXTS[0], prompt_name=name, truncate_dim=dimensions)
+            assert vector == pytest.approx(expected.tolist(), abs=1e-4)

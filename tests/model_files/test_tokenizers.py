@@ -8,7 +8,7 @@ import pytest
 import transformers as tf
 
 from loramux.errors import InvalidAdapter, InvalidInput
-from loramux.parameters import Chat, TextPair
+from loramux.parameters import Chat, Message, TextPair
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter
 from tests.support.reference import Reference
@@ -155,6 +155,6 @@ def test_a_bases_own_settings(bases, tmp_path):
         assert answer.prompt_tokens == len(reference.prompt_ids("the </s> cat")) > 5
     edit(folder / "tokenizer_config.json", split_special_tokens=False)
     with LocalEngine(folder) as engine:
-        assert engine.ask("text-generation", Chat([{"role": "user", "content": "hello"}]), max_new_tokens=1)
+        assert engine.ask("text-generation", Chat([Message("user", "hello")]), max_new_tokens=1)
         with pytest.raises(InvalidInput, match="sanitize_control_tokens"):
-            engine.ask("text-generation", Chat([{"role": "user", "content": "hello</s>"}]))
+            engine.ask("text-generation", Chat([Message("user", "hello</s>")]))

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from loramux.errors import InvalidInput
-from loramux.parameters import Chat
+from loramux.parameters import Chat, Message
 from tests.support.reference import Reference
 
 PROMPT = "once upon a time"
@@ -165,10 +165,12 @@ def test_limits(engine, reference):
 def test_chat_uses_the_template_or_says_that_there_is_none(engine, reference):
     messages = [{"role": "user", "content": "hello {{ 7 * 7 }}"}]
     if reference.tokenizer.chat_template:
-        assert generate(engine, Chat(messages))[0].text == reference.generate(messages, 20)
+        assert generate(engine, Chat([Message(**each) for each in messages]))[0].text == reference.generate(
+            messages, 20
+        )
     else:
         with pytest.raises(InvalidInput, match="no chat template"):
-            generate(engine, Chat(messages))
+            generate(engine, Chat([Message(**each) for each in messages]))
 
 
 def test_a_json_schema_holds_even_a_random_model(engine):

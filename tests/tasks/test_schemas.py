@@ -16,7 +16,7 @@ import pydantic
 import pytest
 
 from loramux.errors import InvalidInput
-from loramux.tasks.grammar import JsonGrammar
+from loramux.tasks.reply_grammar import reply_grammar
 from tests.support.models import make_adapter
 
 
@@ -61,7 +61,11 @@ SCHEMAS = [
 def walks(engine, schema, count=6):
     """Texts made of random tokens that the grammar allows, with a taste for those that close something."""
     model = engine.engine._planner.model(None)
-    vocabulary, start, chance = model.vocabulary, JsonGrammar(schema, model), random.Random(0)
+    vocabulary, start, chance = (
+        model.vocabulary,
+        reply_grammar(schema, None, None, model.vocabulary),
+        random.Random(0),
+    )
     for _ in range(count):
         grammar, text = start.fork(), b""
         while True:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from loramux.model_files.pooling import Pooling
+from loramux.model_files.reranking import Reranking
 from loramux.text.vocabulary import Vocabulary
 
 
@@ -41,6 +42,7 @@ class Traits:
     pad_id: int | None = None  # what a decoder's classifier does not read; None if as the base's
     generation: Mapping[str, Any] = field(default_factory=dict)  # over the base's settings
     pooling: Pooling | None = None  # None if as the base's
+    reranking: Reranking | None = None  # None if as the base's
     embedding_rows: int | None = None  # None if as the base's
     prompt_tokens: int = 0
     prefix_tokens: int = 0

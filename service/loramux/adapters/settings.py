@@ -11,6 +11,7 @@ from loramux.model_files import generation
 from loramux.model_files.keys import invalid, unsupported
 from loramux.model_files.pooling import read_pooling
 from loramux.model_files.reading import read_json
+from loramux.model_files.reranking import read_reranking
 
 # These are looked up at every token.
 _MAX_END_TOKENS = 16
@@ -28,6 +29,7 @@ def read_settings(folder: Path, base: Blueprint, model_config: dict[str, Any], t
         folder, rows, None if ends is None else frozenset(generation.as_list(ends))
     )
     traits.pad_id = _pad_id(base, model_config, traits)
+    traits.reranking = read_reranking(folder)
     if not traits.head and not base.encoder_decoder:
         vocabulary = traits.vocabulary or base.vocabulary
         if sum(file.stat().st_size for file in folder.glob("*_Dense/*")) > _MAX_DENSE_BYTES:

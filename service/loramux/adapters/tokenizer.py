@@ -16,7 +16,7 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer
 
-from loramux.adapter_names import CHAT_TEMPLATE, TOKENIZER_FILES
+from loramux.adapter_names import CHAT_TEMPLATE, TOKENIZER_FILES, TOOL_TEMPLATE
 from loramux.adapters import files
 from loramux.errors import InvalidAdapter, InvalidInput
 from loramux.model_files.keys import invalid, unsupported
@@ -25,7 +25,7 @@ from loramux.model_files.tokenizer import KEYS, vocabulary_of
 from loramux.text.templates import SandboxedTemplate
 from loramux.text.vocabulary import Vocabulary
 
-_WHOLE, _SETTINGS, _ROLES, _ADDED, _ = TOKENIZER_FILES
+_WHOLE, _SETTINGS, _ROLES, _ADDED, *_ = TOKENIZER_FILES
 _MAX_TOKEN_CHARACTERS = 1000
 _MAX_SPECIAL_TOKENS = 20_000  # transformers takes time in their square
 _MAX_STEP_CHARACTERS = 2000
@@ -64,7 +64,7 @@ class AdapterTokenizers:
     def _read(self, folder: Path, embedding_rows: int, end_ids: frozenset[int] | None) -> Vocabulary | None:
         base = own = self._base
         try:
-            source = _template_source(folder)
+            sources = _template_sources(folder)
             if any((folder / name).exists() for name in (_WHOLE, _SETTINGS, _ROLES, _ADDED)):
                 _check_tokens(folder, base.tokenizer, embedding_rows)
                 own = vocabulary_of(self._load(folder), base.end_ids, base.chat_template)
@@ -87,10 +87,10 @@ class AdapterTokenizers:
             )
             end_ids |= set() if id is None else {id}
         template = base.chat_template
-        base_source = template.source if template else None
-        source = source or base_source
-        if source and (source, own.special_tokens) != (base_source, base.special_tokens):
-            template = SandboxedTemplate(source, own.special_tokens)
+        base_sources = (template.source, template.tool_source) if template else None
+        sources = sources or base_sources
+        if sources and (sources, own.special_tokens) != (base_sources, base.special_tokens):
+            template = SandboxedTemplate(*sources, own.special_tokens)
         own = dataclasses.replace(own, end_ids=end_ids, chat_template=template)
         return None if own == base else own
 
@@ -125,13 +125,17 @@ def try_template(vocabulary: Vocabulary) -> None:
                 raise InvalidAdapter(str(error)) from None
 
 
-def _template_source(folder: Path) -> str | None:
-    if (folder / CHAT_TEMPLATE).exists():
-        return read_text(folder / CHAT_TEMPLATE).replace("\r\n", "\n")
-    template = read_json(folder / _SETTINGS).get("chat_template")
-    if isinstance(template, list):
-        template = {item["name"]: item["template"] for item in template}["default"]
-    return template and str(template)
+def _template_sources(folder: Path) -> tuple[str, str] | None:
+    """The default template, and the one for chats with tools."""
+    named = {
+        name: read_text(folder / file).replace("\r\n", "\n")
+        for name, file in (("default", CHAT_TEMPLATE), ("tool_use", TOOL_TEMPLATE))
+        if (folder / file).exists()
+    }
+    if "default" not in named and (saved := read_json(folder / _SETTINGS).get("chat_template")):
+        listed = saved if isinstance(saved, list) else [{"name": "default", "template": saved}]
+        named = {item["name"]: str(item["template"]) for item in listed} | named
+    return (named["default"], named.get("tool_use", named["default"])) if named else None
 
 
 def _allowed(settings: dict[str, Any], file: str) -> dict[str, Any]:

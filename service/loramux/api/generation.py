@@ -36,6 +36,8 @@ class SamplingOptions(StrictModel):
     """Added to logits, by token id. From -100 to 100."""
     stop: str | Items[str] | None = None
     """The answer ends before the first of these."""
+    stop_token_ids: TokenIds | None = None
+    """The answer ends before the first of these."""
     ignore_eos: bool | None = None
     """Goes on past the end token."""
     truncate: Int32 | None = None
@@ -64,14 +66,22 @@ def checked_schema(name: str, schema: Any) -> dict[str, Any]:
         schema = parse_json(schema.encode(), f"`{name}`")
     if not isinstance(schema, dict):
         raise InvalidInput(f"`{name}` must be a JSON Schema, which is an object.")
-    try:
-        size = len(orjson.dumps(schema))
-    except orjson.JSONEncodeError:
-        size = 0  # It is nested too deeply, as the check below says.
-    if size > MAX_SCHEMA_BYTES:
-        raise TooLarge(f"`{name}` has {size:,} bytes as compact JSON, and the limit is {MAX_SCHEMA_BYTES:,}.")
-    check_depth(name, schema)
+    checked_object(name, schema)
     return schema
+
+
+def checked_object(name: str, value: Any) -> bytes:
+    """Bounds free-form JSON that goes on to an engine, and gives its compact text."""
+    try:
+        text = orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        text = b""  # It is nested too deeply, as the check below says.
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise TooLarge(
+            f"`{name}` has {len(text):,} bytes as compact JSON, and the limit is {MAX_SCHEMA_BYTES:,}."
+        )
+    check_depth(name, value)
+    return text
 
 
 def generation_parameters(values: dict[str, Any], stream: bool = False) -> GenerationParameters:

@@ -109,7 +109,7 @@ class Only:
     def _check(self, value: Any) -> Any:
         if value is not None and value not in self._harmless:
             allowed = " or ".join(orjson.dumps(harmless).decode() for harmless in self._harmless)
-            raise ValueError(f"is not supported, except as {allowed}. {self._advice}")
+            raise ValueError(f"is not supported{f', except as {allowed}' if allowed else ''}. {self._advice}")
         return value
 
 

@@ -273,8 +273,10 @@ class Engine:
             self._release(request)
         elif error:
             self._end(request, error)
-        else:
+        elif request.sequences:
             self._scheduler.add(request.sequences)
+        else:
+            self._answer(request)
 
     def _end(self, request: Request, ending: Done | Exception) -> None:
         with self._lock:

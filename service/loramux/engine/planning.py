@@ -49,6 +49,7 @@ class Planner:
             adapted=adapted,
             encoder_decoder=base.encoder_decoder,
             pooling=None if adapter.head else adapter.pooling or self._base.pooling,
+            reranking=adapter.reranking or self._base.reranking,
             attention_shape=self._attention_shape,
             generation_settings=generation,
         )
@@ -84,7 +85,7 @@ class Planner:
                 if any(max(work.ids) >= model.embedding_rows for work in plan.passes):
                     raise InvalidInput("The text holds a token for which the model has no embedding.")
                 # A beam search is one pass that gives all of an input's sequences.
-                each = (generation.num_return_sequences if generation else 1) // len(plan.passes) or 1
+                each = (generation.num_return_sequences if generation else 1) // (len(plan.passes) or 1) or 1
                 for work in plan.passes:
                     request.sequences.append(self._sequence(request, len(request.sequences) * each, work))
                 request.plans.append(plan)
@@ -103,8 +104,10 @@ class Planner:
         generated = sum(s.work.state.generated for s in sequences if s.work.state)
         now = time.monotonic()
         started = request.started or now
+        stages = request.stages(now) if request.job.traced else ()
+        timings = started - request.arrived, now - started
         return Done(
-            request.job.id, results, prompt_tokens, generated, started - request.arrived, now - started
+            request.job.id, results, prompt_tokens, generated, *timings, request.cached_tokens, stages
         )
 
     def _sequence(self, request: Request, index: int, work: Pass) -> Sequence:

@@ -320,6 +320,9 @@ class PagedScheduler(Scheduler):
         sequence.pages = array("i", stored + [pool.take() for _ in range(needed - len(stored))])
         sequence.computed = max(len(stored) * pool.page_tokens, sequence.preset)
         sequence.published, sequence.fresh = len(stored), True
+        if not sequence.index and sequence.request.started is None:
+            virtual_tokens = len(sequence.ids) - len(sequence.work.ids)
+            sequence.request.cached_tokens = max(sequence.computed - virtual_tokens, 0)
         self._start(tenant)
         return True
 

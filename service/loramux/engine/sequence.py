@@ -12,7 +12,7 @@ import numpy as np
 
 from loramux.engine.attention.pages import Owner, PageName
 from loramux.engine.lora.table import AdapterSpec
-from loramux.jobs import Event, Job
+from loramux.jobs import Event, Job, Stage
 from loramux.tasks.work import Pass, Plan
 
 Emit = Callable[[list[Event]], None]
@@ -26,7 +26,9 @@ class Request:
     emit: Emit
     cost: int  # tokens, as estimated before tokenizing
     arrived: float = field(default_factory=time.monotonic)
-    started: float | None = None
+    started: float | None = None  # its first step
+    cached_tokens: int = 0  # of its first sequence's prompt, taken from the prefix cache
+    first_token_at: float | None = None
     adapter: AdapterSpec | None = None
     plans: list[Plan] = field(default_factory=list)
     sequences: list["Sequence"] = field(default_factory=list)
@@ -39,6 +41,19 @@ class Request:
     @property
     def owner(self) -> Owner:
         return self.job.tenant, self.job.digest
+
+    def stages(self, ended: float) -> list[Stage]:
+        started = self.started or ended
+        stages = [("queue", self.arrived, started)]
+        # A load that another request began counts from this one's arrival.
+        for start, end in self.adapter.loads if self.adapter else ():
+            if end > self.arrived and start < started:
+                stages.append(("adapter_load", max(start, self.arrived), min(end, started)))
+        if self.started:
+            stages.append(("prefill", started, self.first_token_at or ended))
+        if self.first_token_at:
+            stages.append(("decode", self.first_token_at, ended))
+        return [Stage(name, start - self.arrived, end - self.arrived) for name, start, end in stages]
 
 
 @dataclass(eq=False, slots=True)

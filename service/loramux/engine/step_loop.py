@@ -167,6 +167,7 @@ class StepLoop:
                     gaps.append(now - sequence.last_token_at)
                 else:
                     firsts.append(now - sequence.request.arrived)
+                    sequence.request.first_token_at = sequence.request.first_token_at or now
                 sequence.last_token_at = now
                 try:
                     if not (finite or np.isfinite(choices[start:stop]).all()):

@@ -18,6 +18,7 @@ from loramux.gateway.metrics import Metrics
 from loramux.gateway.models import Models
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.tenants import Tenants
+from loramux.gateway.tracing import open_tracer
 from loramux.gateway.types import Readiness
 from loramux.gateway.uploading import Uploader
 from loramux.jobs import EngineStats
@@ -43,7 +44,8 @@ class Gateway:
         self._cache = CatalogCache(catalog, config.store.max_stale_seconds)
         self._pools = {name: EnginePool(name, fleet, self._observe) for name, fleet in fleets.items()}
         self.metrics = Metrics(self._cache, self._pools)
-        self.inference = Inference(config, self._cache, self._pools, self.metrics)
+        self._tracer = open_tracer()
+        self.inference = Inference(config, self._cache, self._pools, self.metrics, self._tracer)
         self._collector = GarbageCollector(self._id, self._cache, adapter_store, self._pools, self.inference)
         self._inventory = Inventory(self._cache, adapter_store)
         uploader = Uploader(config, self._cache, adapter_store, self._collector, self._inventory)
@@ -101,6 +103,8 @@ class Gateway:
         await asyncio.gather(*(pool.close() for pool in self._pools.values()))
         await self._collector.close()
         self._cache.close()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
 
     def greet(self, greeting: Greeting) -> bool:
         return self._pools[greeting.base].greet(greeting)

@@ -25,6 +25,7 @@ from loramux.gateway.metrics import Metrics, Sample
 from loramux.gateway.names import quoted
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.throttle import Throttle
+from loramux.gateway.tracing import Tracer
 from loramux.gateway.types import TENANT_SCOPES, Answer, Caller, InferenceRequest
 from loramux.jobs import Delta, Done, Job
 from loramux.logs import Repeats
@@ -45,6 +46,7 @@ class RequestState:
     base: str = ""
     version: Version | None = None
     pending: PendingJob | None = None  # set when it is admitted
+    submitted: float = 0.0  # when it was admitted
 
     @property
     def answer(self) -> Answer:
@@ -60,6 +62,7 @@ class RequestState:
             done.generated_tokens,
             done.queue_seconds,
             done.compute_seconds,
+            done.cached_tokens,
         )
 
     def __aiter__(self) -> AsyncIterator[list[Delta]]:
@@ -69,12 +72,18 @@ class RequestState:
 
 class Inference:
     def __init__(
-        self, config: Config, cache: CatalogCache, pools: Mapping[str, EnginePool], metrics: Metrics
+        self,
+        config: Config,
+        cache: CatalogCache,
+        pools: Mapping[str, EnginePool],
+        metrics: Metrics,
+        tracer: Tracer | None,
     ) -> None:
         self._config = config
         self._cache = cache
         self._pools = pools
         self._metrics = metrics
+        self._tracer = tracer
         self._admin_hash = hash_secret(config.admin_key.get_secret_value()) if config.admin_key else None
         self._throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
         self._running: Counter[int] = Counter()  # requests, by the catalog's revision at their admission
@@ -134,7 +143,7 @@ class Inference:
             self._resolve(tenant, state)
             pending = self._make_job(tenant, state, stream)
             with self._admitted(tenant, pending):
-                state.pending = pending
+                state.pending, state.submitted = pending, time.monotonic()
                 self._pools[state.base].submit(pending)
                 await pending.wait()
                 if isinstance(pending.outcome, LoramuxError) and not pending.deltas:
@@ -202,6 +211,7 @@ class Inference:
             tenant.limits.weight or self._config.tenant_defaults.weight,
             timeout,
             stream,
+            self._tracer is not None,
         )
         return PendingJob(job, version.base_fingerprint if version else None, state.started + timeout)
 
@@ -222,21 +232,9 @@ class Inference:
             if not self._running[revision]:
                 del self._running[revision]
 
-    def count_refusal(
-        self,
-        caller: Caller | None,
-        error: BaseException,
-        *,
-        protocol: str,
-        task: str,
-        model: str,
-        request_id: str,
-    ) -> None:
-        """Count and log a request that a protocol refused before calling `infer` or `stream`.
-
-        `model` may be anything that the caller wrote; `task` is one of the protocol's own names, or "".
-        """
-        state = RequestState(caller, InferenceRequest(model, task, [], None, protocol, request_id))
+    def count_refusal(self, caller: Caller | None, request: InferenceRequest, error: BaseException) -> None:
+        """Count and log a request that a protocol refused before calling `infer` or `stream`. It has no inputs."""
+        state = RequestState(caller, request)
         if caller is not None and caller.tenant is not None:
             with contextlib.suppress(LoramuxError):
                 self._resolve(caller.tenant, state)
@@ -260,6 +258,8 @@ class Inference:
             streamed=pending.streamed if pending else 0,
         )
         self._metrics.record(sample)
+        if self._tracer:
+            self._tracer.record(request, state.model, sample, state.submitted - state.started)
         if error is not None or self._config.access_log:
             self._log(state, sample, error)
 

@@ -58,5 +58,6 @@ class Models:
             found.labels,
             found.created_at,
             found.max_model_len,
+            tuple(sorted(self._cache.adapters[tenant.id][found.name].versions)),
         )
         return self._inventory.with_state(tenant.id, description)

@@ -1,5 +1,6 @@
 """What the protocols give to a `Gateway` and get back, beside the records in `loramux.store.records`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
@@ -49,6 +50,7 @@ class InferenceRequest:
     protocol: str  # "rest", "openai" or "grpc"
     request_id: str = ""  # for logs
     timeout: float | None = None  # seconds; None is the server's default
+    trace_context: Mapping[str, str] = field(default_factory=dict)  # the caller's W3C headers
 
 
 @dataclass(slots=True)
@@ -59,6 +61,7 @@ class Answer:
     generated_tokens: int
     queue_seconds: float
     compute_seconds: float
+    cached_tokens: int = 0  # of the first prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,7 @@ class ModelDescription:
     labels: tuple[str, ...]  # empty without a classifier
     created_at: datetime
     own_max_len: int | None = None  # a version's, as it was found at upload
+    versions: tuple[int, ...] = ()  # all that the adapter has
 
     @property
     def max_model_len(self) -> int | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -99,9 +99,11 @@ class Messages:
 @dataclass
 class Pooling:
     modes: list[str]
-    size: int  # of a vector
+    size: int  # of a vector, before it is cut to `dimensions`
     limit: int = 1 << 30  # tokens that the model was trained to embed
     prompt: str = ""  # goes before every text
+    # Those that a request may name instead. sentence-transformers always has these two.
+    prompts: dict[str, str] = field(default_factory=lambda: {"query": "", "document": ""})
     pools_prompt: bool = True
     lowercase: bool = False
     messages: Messages | None = None
@@ -138,7 +140,8 @@ def read_pooling(folder: Path, hidden_size: int, tokenizer_limit: int) -> Poolin
             _read_module(folder, module, pooling)
         if not pooling.modes:
             raise InvalidModelFile(f"{MODULES} names no Pooling module.")
-        pooling.size = len(pooling.finish(pooling.pool(np.zeros((1, hidden_size), np.float32))))
+        whole = replace(pooling, dimensions=None)
+        pooling.size = len(whole.finish(whole.pool(np.zeros((1, hidden_size), np.float32))))
     except (AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
         raise InvalidModelFile(
             f"The sentence-transformers files are damaged, or do not fit the model ({type(error).__name__}). "
@@ -161,10 +164,12 @@ def _count(name: str, value: Any, file: str) -> int | None:
 def _read_general(settings: dict[str, Any], pooling: Pooling) -> None:
     KEYS[GENERAL].check(settings, GENERAL)
     pooling.dimensions = _count("truncate_dim", settings.get("truncate_dim"), GENERAL)
+    prompts = (settings.get("prompts") or {}).items()
+    pooling.prompts |= {name: prompt for name, prompt in prompts if isinstance(prompt, str)}
     if name := settings.get("default_prompt_name"):
-        pooling.prompt = ({"query": "", "document": ""} | settings.get("prompts", {})).get(name)
-        if not isinstance(pooling.prompt, str):
+        if name not in pooling.prompts:
             raise invalid("default_prompt_name", name, GENERAL)
+        pooling.prompt = pooling.prompts[name]
 
 
 def _transformer_settings(folder: Path) -> dict[str, Any]:

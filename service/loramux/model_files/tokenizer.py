@@ -19,13 +19,13 @@ KEYS = Keys(
         "tokenize_chinese_chars", "trim_offsets", "unk_id", "use_default_system_prompt",
         # `vocabulary_of` reads these:
         "chat_template", "chat_control_tokens", "sanitize_control_tokens", "max_len", "model_max_length",
-        "model_input_names", "split_special_tokens", "truncation_side",
+        "model_input_names", "response_template", "split_special_tokens", "truncation_side",
     },
     harmless={
         # The reference runs one text at a time, and the pipelines that write text never tidy its spaces.
         "padding_side", "errors", "clean_up_tokenization_spaces",
         "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
-        "response_schema", "response_template", "processor_class", "verbose",
+        "response_schema", "processor_class", "verbose",
         # Loading sets these itself, whatever the file says.
         "backend", "files_loaded", "is_local", "local_files_only", "name_or_path", "tokenizer", "tokenizer_file",
         "vocab_file", "merges_file", "post_processor", "tokenizer_padding", "tokenizer_truncation",
@@ -58,4 +58,5 @@ def vocabulary_of(loaded: Any, end_ids: Collection[int], chat_template: ChatTemp
         cuts_left=loaded.truncation_side == "left",
         has_type_ids="token_type_ids" in loaded.model_input_names,
         control_tokens=frozenset(control_tokens),
+        response_template=getattr(loaded, "response_template", None),
     )

@@ -3,6 +3,7 @@
 A module has `serves(model) -> bool` and `plan(item, parameters, model) -> Plan`: text to token sequences, and
 what the engine reads from them to an answer. With `QUICK = True`, short inputs skip the worker threads.
 With `NEEDS_NO_HEAD = True`, it is listed after the tasks that a model was trained for.
+With `UNLISTED = True`, it has routes of its own and is not among a model's tasks.
 """
 
 import functools
@@ -22,5 +23,7 @@ def registry() -> dict[str, ModuleType]:
 
 
 def served_by(model: TaskModel) -> tuple[str, ...]:
-    served = [name for name, task in registry().items() if task.serves(model)]
+    served = [
+        name for name, task in registry().items() if task.serves(model) and not hasattr(task, "UNLISTED")
+    ]
     return tuple(sorted(served, key=lambda name: hasattr(registry()[name], "NEEDS_NO_HEAD")))

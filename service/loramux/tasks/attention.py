@@ -32,7 +32,10 @@ def plan(text: Any, parameters: AttentionParameters, model: TaskModel) -> Plan:
     def finish(reads: list[np.ndarray]) -> Attention:
         # An adapter's virtual tokens come first, and are left out.
         weights = reads[0][:, -len(ids) :].tolist()
-        return {"tokens": [model.vocabulary.tokenizer.id_to_token(id) for id in ids], "weights": weights}
+        return {
+            "tokens": [model.vocabulary.tokenizer.id_to_token(id) or "" for id in ids],
+            "weights": weights,
+        }
 
     return Plan(
         [Pass(ids, None, range(len(ids)), attention=(parameters.layer % layers, parameters.head))], finish

@@ -1,4 +1,4 @@
-"""Chooses sampling, beams and stop strings: from the request, or else from generation_config.json."""
+"""Chooses sampling, beams, the grammar and stop strings: from the request, or else from generation_config.json."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,10 +8,13 @@ import numpy as np
 
 from loramux.errors import InvalidInput, InvalidModelFile, UnsupportedTask
 from loramux.model_files.generation import FILE, Settings, as_list, check_supported
-from loramux.parameters import MAX_BEAMS, GenerationParameters
+from loramux.parameters import MAX_BEAMS, Chat, GenerationParameters
+from loramux.tasks.grammar import Grammar
 from loramux.tasks.inputs import check_ids
+from loramux.tasks.reply_grammar import reply_grammar
 from loramux.tasks.rules import Rules
 from loramux.tasks.work import Sampling, TaskModel
+from loramux.text.reply_parser import ReplyShape
 
 _USUAL_TOP_K = 50  # transformers' own, which a model that is set to sample was tried with
 
@@ -24,10 +27,18 @@ class Decoding:
     beams: int
     length_penalty: float
     early_stopping: bool | Literal["never"]
+    grammar: Grammar | None  # each sequence forks it
+    reply: ReplyShape | None
 
 
 def choose_decoding(
-    parameters: GenerationParameters, settings: Settings, model: TaskModel, lead: int, limit: int
+    parameters: GenerationParameters,
+    settings: Settings,
+    model: TaskModel,
+    lead: int,
+    limit: int,
+    chat: Chat | None = None,
+    reply: ReplyShape | None = None,
 ) -> Decoding:
     """The decoder is given `lead` tokens, and writes up to `limit`."""
 
@@ -48,13 +59,14 @@ def choose_decoding(
         raise UnsupportedTask(str(reason)) from None
 
     rules, suppressed = Rules(limit, model.vocabulary.end_ids), list[int]()
-    if parameters.json_schema is None:
+    if parameters.json_schema is None and not (chat and chat.tools):
         rules, suppressed = _rules(parameters, settings, model, lead, limit)
     elif parameters.min_new_tokens or parameters.no_repeat_ngram_size:
         raise InvalidInput(
-            "A JSON schema cannot be combined with `min_new_tokens` or `no_repeat_ngram_size`."
+            "A JSON schema or tools cannot be combined with `min_new_tokens` or `no_repeat_ngram_size`."
         )
     check_ids("`logit_bias`", list(parameters.logit_bias), model)
+    check_ids("`stop_token_ids`", parameters.stop_token_ids, model)
     biases = parameters.logit_bias | dict.fromkeys(suppressed, -np.inf)
     sampling = Sampling(
         temperature,
@@ -68,8 +80,16 @@ def choose_decoding(
         parameters.top_logprobs,
     )
     stop = as_list(settings.get("stop_strings")) if parameters.stop is None else parameters.stop
+    grammar = reply_grammar(parameters.json_schema, chat, reply, model.vocabulary)
     return Decoding(
-        sampling, rules, stop, beams, chosen("length_penalty", 1.0), chosen("early_stopping", False)
+        sampling,
+        rules,
+        stop,
+        beams,
+        chosen("length_penalty", 1.0),
+        chosen("early_stopping", False),
+        grammar,
+        reply,
     )
 
 
@@ -79,6 +99,7 @@ def _beams(parameters: GenerationParameters, settings: Settings, model: TaskMode
     conflicts = {
         "sampling": samples,
         "a JSON schema": parameters.json_schema is not None,
+        "`stop_token_ids`": parameters.stop_token_ids,
         "alternative tokens": parameters.top_logprobs,
         "more sequences than beams": parameters.num_return_sequences > beams,
     }

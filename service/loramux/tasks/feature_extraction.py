@@ -7,9 +7,17 @@ import numpy as np
 
 from loramux.errors import InvalidInput
 from loramux.model_files.pooling import Pooling
-from loramux.parameters import EmbeddingParameters
+from loramux.parameters import EmbeddingParameters, check_range
 from loramux.tasks.budget import NUMBER_BYTES
-from loramux.tasks.inputs import Need, check_text, encode, encode_chat, token_ids, too_long
+from loramux.tasks.inputs import (
+    Need,
+    check_control_tokens,
+    check_text,
+    encode,
+    template_of,
+    token_ids,
+    too_long,
+)
 from loramux.tasks.work import Pass, Plan, TaskModel
 
 QUICK = True
@@ -23,11 +31,13 @@ def serves(model: TaskModel) -> bool:
 
 
 def plan(item: Any, parameters: EmbeddingParameters, model: TaskModel) -> Plan:
-    pooling = model.pooling
-    assert pooling and model.embedding_window
+    assert model.pooling and model.embedding_window
+    pooling = _as_asked(model.pooling, parameters)
+    if isinstance(item, list) and parameters.prompt_name is not None:
+        raise InvalidInput("`prompt_name` needs text, and the input is token ids.")
     vocabulary = model.vocabulary.lowercased if pooling.lowercase else model.vocabulary
     model = dataclasses.replace(model, window=model.embedding_window, vocabulary=vocabulary)
-    model.budget.answer(pooling.size * NUMBER_BYTES)
+    model.budget.answer(min(pooling.dimensions or pooling.size, pooling.size) * NUMBER_BYTES)
     side = parameters.truncation_direction or ("left" if vocabulary.cuts_left else "right")
     need: Need = "fit" if not parameters.truncate else "end" if side == "left" else "start"
     if isinstance(item, list):
@@ -53,6 +63,15 @@ def plan(item: Any, parameters: EmbeddingParameters, model: TaskModel) -> Plan:
     return Plan([Pass(ids, None, rows, condense=lambda read: pooling.pool(read, first))], finish)
 
 
+def _as_asked(pooling: Pooling, parameters: EmbeddingParameters) -> Pooling:
+    name, dimensions = parameters.prompt_name, parameters.dimensions
+    check_range("dimensions", dimensions, 1, pooling.size)
+    if name is not None and name not in pooling.prompts:
+        raise InvalidInput(f"The model has no prompt {name[:60]!r}. It has {', '.join(pooling.prompts)}.")
+    prompt = pooling.prompt if name is None else pooling.prompts[name]
+    return dataclasses.replace(pooling, prompt=prompt, dimensions=dimensions or pooling.dimensions)
+
+
 def _encode(text: Any, model: TaskModel, pooling: Pooling, need: Need) -> tuple[list[int], int, int]:
     """The tokens, and how many at their start and at their end are never cut."""
     if pooling.prompt or pooling.messages:
@@ -64,11 +83,11 @@ def _encode(text: Any, model: TaskModel, pooling: Pooling, need: Need) -> tuple[
 
     def chat(content: str) -> list[int]:
         assert pooling.messages
-        template = model.vocabulary.chat_template
-        messages = pooling.messages.of(pooling.prompt, content, template.source if template else "")
-        return encode_chat(
-            messages, model, "fit" if need == "fit" else "all", pooling.messages.add_generation_prompt
-        )
+        template = template_of(model)
+        check_control_tokens([pooling.prompt, content], model)
+        messages = pooling.messages.of(pooling.prompt, content, template.source)
+        rendered = template(messages, pooling.messages.add_generation_prompt)
+        return encode(rendered, model, "fit" if need == "fit" else "all").ids
 
     ids = chat(text)
     if len(ids) <= model.window:

@@ -25,6 +25,7 @@ def plan(text: Any, parameters: FillMaskParameters, model: TaskModel) -> Plan:
     vocabulary = model.vocabulary
     mask = vocabulary.special_tokens["mask_token"]
     mask_id = vocabulary.tokenizer.token_to_id(mask)
+    assert mask_id is not None
     text = _MASK.sub(lambda _: mask, check_text(text, model))
     whole = encode(text, model, need_for(parameters.truncation, model)).ids
     ids = fit([whole], model, "only_first" if parameters.truncation else None).ids

@@ -1,20 +1,21 @@
-"""Generation held to a JSON schema, by llguidance."""
+"""Generation held to a grammar in llguidance's Lark syntax."""
 
 import copy
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from loramux.errors import InvalidInput
 from loramux.tasks.schemas import cannot_enforce, enforceable
-from loramux.tasks.work import TaskModel
 from loramux.text import sandbox
+from loramux.text.vocabulary import Vocabulary
 
 # Unbounded white space lets a weak model pad for ever.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_STRICT: Any = {"lenient": False, "coerce_one_of": False}  # whatever a schema's `x-guidance` says
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STRICT = {"lenient": False, "coerce_one_of": False}  # whatever a schema's `x-guidance` says
 _COMPILE_SECONDS = 1.0
 # llguidance's complaints that name its own options or parts, in the caller's terms.
 _REASONS = {
@@ -27,51 +28,59 @@ _REASONS = {
 }
 
 
-class JsonGrammar:
-    def __init__(self, schema: dict[str, Any], model: TaskModel) -> None:
+def json_rule(schema: dict[str, Any]) -> str:
+    """The body of a rule for JSON that fits the schema. Give it to `check_rules` before using it."""
+    own = schema.get("x-guidance")
+    options = _LAYOUT | (own if isinstance(own, dict) else {}) | _STRICT
+    return "%json " + json.dumps(enforceable(schema) | {"x-guidance": options})
+
+
+def check_rules(rules: Sequence[str]) -> None:
+    """A schema of a few bytes can take minutes to compile, and only in the sandbox can that be stopped."""
+    try:
+        complaint = sandbox.run(_COMPILE_SECONDS, "try_grammar", "start: " + " | ".join(rules))
+    except sandbox.Failed as reason:
+        raise cannot_enforce(f"it is too complex. When it was compiled, {reason}.") from None
+    if complaint:
+        raise _refusal(complaint)
+
+
+class Grammar:
+    """Allows what any of `grammars` allows. Within one, llguidance's lexer cannot tell a call from other JSON."""
+
+    def __init__(self, grammars: Sequence[str], vocabulary: Vocabulary) -> None:
         from llguidance import LLMatcher  # Only constrained generation needs it.
 
-        if not model.vocabulary.end_ids:
-            raise InvalidInput("This model has no end token, so it cannot be held to a JSON schema.")
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps(enforceable(schema)),
-                _LAYOUT,
-                overrides=_STRICT,
-            )
-            # A schema of a few bytes can take minutes to compile, and here that could not be stopped.
-            complaint = sandbox.run(_COMPILE_SECONDS, "try_grammar", grammar)
-        except (ValueError, TypeError) as error:
-            complaint = str(error)
-        except sandbox.Failed as reason:
-            raise cannot_enforce(f"it is too complex. When it was compiled, {reason}.") from None
-        if complaint:
-            raise _refusal(complaint)
-        self._matcher = LLMatcher(model.vocabulary.grammar_tokenizer, grammar, log_level=0)
+        self._matchers = [LLMatcher(vocabulary.grammar_tokenizer, each, log_level=0) for each in grammars]
         self._mask: np.ndarray | None = None
         self.allowed()
 
-    def fork(self) -> "JsonGrammar":
+    def fork(self) -> "Grammar":
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        twin._matchers = [matcher.deep_copy() for matcher in self._matchers]
         return twin
 
     def allowed(self) -> np.ndarray:
         """As `Line.allowed`. The first call after a token takes up to tens of milliseconds."""
         if self._mask is None:
-            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            if self._matcher.is_error():
-                raise _refusal(self._matcher.get_error())
-            self._mask = mask
+            masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
+            for matcher in self._matchers:
+                if matcher.is_error():
+                    raise _refusal(matcher.get_error())
+            self._mask = np.bitwise_or.reduce(masks)
         return self._mask
 
     def accept(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
+        self._matchers = [each for each in self._matchers if each.consume_token(token_id)] or self._matchers
         self._mask = None
+
+    def keep_first(self) -> None:
+        """From here on, only the first grammar that still fits applies."""
+        del self._matchers[1:]
 
 
 def _refusal(complaint: str) -> InvalidInput:
     for pattern, reason in _REASONS.items():
         if found := re.search(pattern, complaint):
             return cannot_enforce(found.expand(reason))
-    return cannot_enforce(complaint.splitlines()[0][:300])
+    return cannot_enforce(re.sub(r"^at \d+\(\d+\): ", "", complaint.splitlines()[0])[:300])

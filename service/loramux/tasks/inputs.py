@@ -9,6 +9,7 @@ from tokenizers import Encoding
 from loramux.errors import InvalidInput, TooLarge
 from loramux.parameters import Label
 from loramux.tasks.work import TaskModel
+from loramux.text.templates import ChatTemplate
 from loramux.text.vocabulary import Framed
 
 # Which of a text's tokens are needed. With "fit", all are, and it is refused unless they fit the window.
@@ -61,21 +62,22 @@ def need_for(truncation: object, model: TaskModel) -> Need:
     return "fit" if not truncation else "end" if model.vocabulary.cuts_left else "start"
 
 
-def encode_chat(
-    messages: list[dict[str, Any]], model: TaskModel, need: Need, add_generation_prompt: bool = True
-) -> list[int]:
-    """A template writes its own special tokens."""
-    vocabulary = model.vocabulary
-    if not vocabulary.chat_template:
+def template_of(model: TaskModel) -> ChatTemplate:
+    if not model.vocabulary.chat_template:
         raise InvalidInput("This model has no chat template. Send it a plain prompt instead of messages.")
+    return model.vocabulary.chat_template
+
+
+def check_control_tokens(texts: Sequence[str], model: TaskModel) -> None:
+    """For the caller's texts that go into a chat template."""
+    vocabulary = model.vocabulary
     if vocabulary.control_tokens:
-        for token in vocabulary.encode(" ".join(str(each["content"]) for each in messages)).tokens:
+        for token in vocabulary.encode(" ".join(texts)).tokens:
             if token in vocabulary.control_tokens:
                 raise InvalidInput(
                     f"A message holds the control token {token!r}. The model's `sanitize_control_tokens` asks for "
                     "it to be read as plain text, which is not supported."
                 )
-    return encode(vocabulary.chat_template(messages, add_generation_prompt), model, need).ids
 
 
 def check_ids(name: str, ids: list[Any], model: TaskModel) -> None:
@@ -113,7 +115,7 @@ def fit(texts: list[list[int]], model: TaskModel, truncation: str | None) -> Fra
             lengths[1 - shorter] = room - lengths[shorter]
         else:
             lengths[-1 if truncation == "only_second" else 0] -= excess
-        if min(lengths) < 1:
+        if any(n < 1 for text, n in zip(texts, lengths, strict=True) if text):
             raise too_long(tokens, model, f"Truncating with {truncation} cannot make it fit.")
         texts = [
             text[-n:] if vocabulary.cuts_left else text[:n] for text, n in zip(texts, lengths, strict=True)
@@ -140,3 +142,7 @@ def ranked_labels(
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))

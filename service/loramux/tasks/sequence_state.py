@@ -6,11 +6,11 @@ from array import array
 
 import numpy as np
 
+from loramux.errors import LoramuxError
 from loramux.jobs import FinishReason, Generation, Token
 from loramux.parameters import GenerationParameters
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.decoding import Decoding
-from loramux.tasks.grammar import JsonGrammar
 from loramux.tasks.work import Choice, Line, NewToken, TaskModel
 from loramux.text.stream import TextStream
 from loramux.text.vocabulary import Vocabulary
@@ -33,14 +33,11 @@ def make_states(
     model.budget.run(max(count, decoding.beams), len(prompt))
     tokens = decoding.rules.limit + len(prompt) * parameters.prompt_logprobs
     model.budget.answer(ITEM_BYTES * count * (1 + parameters.top_logprobs) * tokens)
-    grammar = None if parameters.json_schema is None else JsonGrammar(parameters.json_schema, model)
     seed = None
     if decoding.sampling.temperature:  # JSON keeps 53 bits exactly.
         seed = secrets.randbits(53) if parameters.seed is None else parameters.seed
     return [
-        SequenceState(
-            prompt, lead, decoding, parameters, model.vocabulary, seed, index, grammar and grammar.fork()
-        )
+        SequenceState(prompt, lead, decoding, parameters, model.vocabulary, seed, index)
         for index in range(count)
     ]
 
@@ -57,9 +54,9 @@ class SequenceState:
         vocabulary: Vocabulary,
         seed: int | None,
         index: int,
-        grammar: JsonGrammar | None,
     ) -> None:
         sampling, rules = decoding.sampling, decoding.rules
+        grammar = decoding.grammar and decoding.grammar.fork()
         self.parameters, self.prompt = parameters, prompt
         self.ids: list[int] = []
         self.result: Generation | None = None
@@ -77,7 +74,7 @@ class SequenceState:
             Line(sampling, array("i", lead), len(lead)),
             bool(grammar) or rules.constrain,
         )
-        self._stream = TextStream(vocabulary, lead, decoding.stop)
+        self._stream = TextStream(vocabulary, lead, decoding.stop, decoding.reply)
         self._tokens: list[Token] = []
 
     @property
@@ -108,20 +105,29 @@ class SequenceState:
         if self._random:
             self._draws = [self._draws[1], self._random.random()]
         last, may_stop = len(self.ids) >= self._rules.limit, len(self.ids) > parameters.tokens_before_stop
-        token = describe(choice, vocabulary)
+        token, parser = describe(choice, vocabulary), self._stream.parser
+        may_stop = may_stop and not (parser and parser.calling)
         reason: FinishReason | None = None
         if choice.id in vocabulary.end_ids and (self._grammar or not parameters.ignore_eos):
             token.text, reason = (
                 self._stream.flush(),
                 "length" if last and self._rules.last is not None else "eos_token",
             )
-        elif may_stop and token.special and token.piece.decode() in self._stop:
+        elif may_stop and (
+            choice.id in parameters.stop_token_ids or (token.special and token.piece.decode() in self._stop)
+        ):
             token.text, reason = self._stream.flush(), "stop_sequence"
         else:
             token.text = self._stream.add(choice.id, last, may_stop)
             reason = "stop_sequence" if self._stream.stopped else "length" if last else None
             if self._grammar:
                 self._grammar.accept(choice.id)
+                if parser and parser.calling:
+                    self._grammar.keep_first()
+        if parser:
+            token.reasoning, token.tool_calls = parser.take()
+            if reason == "eos_token" and parser.cut_off:
+                raise LoramuxError("The model ended its reply inside a tool call.")
         self._tokens.append(token)
         if reason:
             self.finish(reason, read)

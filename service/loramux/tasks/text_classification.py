@@ -8,7 +8,7 @@ import numpy as np
 from loramux.adapters.blueprint import SEQUENCE_CLASSIFIER
 from loramux.parameters import ClassificationParameters, Label, TextPair
 from loramux.tasks.budget import labels_bytes
-from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, softmax
+from loramux.tasks.inputs import encode, fit, need_for, ranked_labels, sigmoid, softmax
 from loramux.tasks.work import Pass, Plan, TaskModel
 
 QUICK = True
@@ -44,7 +44,7 @@ def classify(
         if function == "softmax":
             scores = softmax(logits)
         elif function == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -logits))
+            scores = sigmoid(logits)
         return ranked_labels(labels, scores, logits, parameters.top_k)
 
     return Plan([Pass(framed.ids, head, rows=None, type_ids=framed.type_ids)], finish)

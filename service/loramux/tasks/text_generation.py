@@ -8,8 +8,9 @@ from loramux.jobs import Generation
 from loramux.model_files.generation import Settings
 from loramux.parameters import Chat, GenerationParameters
 from loramux.tasks import seq2seq
+from loramux.tasks.chat import render_chat, reply_shape
 from loramux.tasks.decoding import choose_decoding
-from loramux.tasks.inputs import Need, encode, encode_chat, token_ids, too_long
+from loramux.tasks.inputs import Need, encode, token_ids, too_long
 from loramux.tasks.sequence_state import affordable_tokens, make_states
 from loramux.tasks.work import Pass, Plan, PromptLogprobs, TaskModel
 
@@ -21,10 +22,16 @@ def serves(model: TaskModel) -> bool:
 
 
 def plan(item: Any, parameters: GenerationParameters, model: TaskModel) -> Plan:
-    prompt, settings = (
-        _prompt(item, model, "end" if parameters.truncate else "fit"),
-        model.generation_settings[""],
-    )
+    need: Need = "end" if parameters.truncate else "fit"
+    settings, chat, reply = model.generation_settings[""], None, None
+    if isinstance(item, Chat):
+        text = render_chat(item, model)  # with the template's own special tokens
+        chat, reply = item, reply_shape(item, text, parameters.json_schema is not None, model)
+        prompt = encode(text, model, need).ids
+    elif isinstance(item, list):
+        prompt = token_ids("The prompt", item, model)
+    else:
+        prompt = model.vocabulary.frame(encode(item, model, need).ids).ids
     if parameters.truncate:
         prompt = prompt[-parameters.truncate :]
     if model.encoder_decoder:
@@ -32,7 +39,7 @@ def plan(item: Any, parameters: GenerationParameters, model: TaskModel) -> Plan:
             raise too_long(len(prompt), model, "Shorten it, or set `truncate`.")
         return seq2seq.plan_ids(prompt, parameters, model, settings)
     limit = _new_token_limit(len(prompt), parameters, model, settings)
-    decoding = choose_decoding(parameters, settings, model, len(prompt), limit)
+    decoding = choose_decoding(parameters, settings, model, len(prompt), limit, chat, reply)
     states = make_states(prompt, prompt, decoding, parameters, model)
 
     def finish(reads: list[Any]) -> list[Generation]:
@@ -44,16 +51,6 @@ def plan(item: Any, parameters: GenerationParameters, model: TaskModel) -> Plan:
     reduce = PromptLogprobs(parameters.top_logprobs)
     passes = [Pass(prompt, LANGUAGE_MODEL, rows, reduce=reduce, state=w if limit else None) for w in states]
     return Plan(passes, finish, prompt_tokens=len(prompt))
-
-
-def _prompt(item: Any, model: TaskModel, need: Need) -> list[int]:
-    if isinstance(item, list):
-        return token_ids("The prompt", item, model)
-    if not isinstance(item, Chat):
-        return model.vocabulary.frame(encode(item, model, need).ids).ids
-    if not item.messages:
-        raise InvalidInput("The chat has no messages.")
-    return encode_chat(item.messages, model, need)
 
 
 def _new_token_limit(

@@ -10,6 +10,7 @@ import numpy as np
 from loramux.jobs import Generation, Token
 from loramux.model_files.generation import Settings
 from loramux.model_files.pooling import Pooling
+from loramux.model_files.reranking import Reranking
 from loramux.tasks.budget import Budget
 from loramux.text.vocabulary import Vocabulary
 
@@ -31,6 +32,7 @@ class TaskModel:
     adapted: bool
     encoder_decoder: bool
     pooling: Pooling | None  # None if it gives no embeddings
+    reranking: Reranking
     attention_shape: tuple[int, int] | None  # layers and heads; None if its weights cannot be read
     # The adapter's over the base's, by an encoder-decoder's own tasks. The key "" has those for any other task.
     generation_settings: Mapping[str, Settings]

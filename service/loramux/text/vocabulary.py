@@ -37,6 +37,10 @@ class Vocabulary:
     cuts_left: bool = False  # truncation keeps a text's end
     has_type_ids: bool = True  # the model is told which of a pair's texts each token is from
     control_tokens: frozenset[str] = frozenset()  # what transformers would not read as tokens in a message
+    response_template: Any = None  # as in tokenizer_config.json
+    call_format: Any = field(
+        default=None, init=False, repr=False, compare=False
+    )  # a cache for `reply_format`
     _pieces: dict[int, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)  # a cache
 
     def encode(self, text: str) -> Encoding:

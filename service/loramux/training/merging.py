@@ -11,7 +11,7 @@ import peft
 import torch
 import transformers
 
-from loramux.adapter_names import CHAT_TEMPLATE, CONFIG, EMBEDDING_FILES, MODEL_CONFIG
+from loramux.adapter_names import CHAT_TEMPLATE, CONFIG, EMBEDDING_FILES, MODEL_CONFIG, TOOL_TEMPLATE
 from loramux.adapters.files import copy_present, read_tensors
 from loramux.adapters.keys import plain_names
 from loramux.datafiles.examples import LabelledTask
@@ -140,6 +140,9 @@ def _tokenizer(folder: Path, base: str) -> Any:
     tokenizer = load_tokenizer(str(folder) if has_own else base)
     if (folder / CHAT_TEMPLATE).exists():
         tokenizer.chat_template = read_text(folder / CHAT_TEMPLATE)
+        if (folder / TOOL_TEMPLATE).exists():
+            tool_use = read_text(folder / TOOL_TEMPLATE)
+            tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": tool_use}
     return tokenizer
 
 

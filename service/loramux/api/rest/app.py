@@ -9,18 +9,33 @@ from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loramux.api.request_ids import choose_request_id
-from loramux.api.rest import adapters, console, docs, health, openai, tenants
+from loramux.api.rest import (
+    adapters,
+    console,
+    docs,
+    health,
+    model_urls,
+    open_inference,
+    openai,
+    rerank,
+    tenants,
+    tokenizing,
+)
 from loramux.api.rest.errors import error_response
 from loramux.api.rest.inference import task_router
-from loramux.api.tasks import find_tasks
+from loramux.api.tasks import TASKS
 from loramux.errors import InvalidInput, NotFound
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.names import quoted
 
 # Paths are tried in order, so the busy ones come first.
 _ROUTERS = [
-    *map(task_router, find_tasks()),
-    *openai.ROUTERS,
+    *map(task_router, TASKS.values()),
+    *(
+        router
+        for module in (openai, rerank, open_inference, model_urls, tokenizing)
+        for router in module.ROUTERS
+    ),
     *(module.ROUTER for module in (health, adapters, tenants, console, docs)),
 ]
 _ROUTES = [route for router in _ROUTERS for route in router.routes if isinstance(route, APIRoute)]
@@ -64,6 +79,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 def _complete_schema(schema: dict[str, Any]) -> None:
     """Edits FastAPI's cached schema, for what routes cannot declare."""
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    schema["components"]["schemas"] |= open_inference.SCHEMAS
     for name in ("HTTPValidationError", "ValidationError"):
         del schema["components"]["schemas"][name]
     for responses in (
@@ -78,7 +94,7 @@ def _complete_schema(schema: dict[str, Any]) -> None:
 async def _refuse_path(request: Request, _: Exception) -> Response:
     message = (
         f"There is no route {quoted(request.scope['path'])}. Tasks are at /v1/models/MODEL/TASK, where TASK is "
-        f"one of {', '.join(task.name for task in find_tasks())}. /docs lists every route."
+        f"one of {', '.join(TASKS)}. /docs lists every route."
     )
     return error_response(NotFound(message), "rest")
 

@@ -15,7 +15,7 @@ from loramux.api.rest.routing import ApiRequest, GeneratorResponse, create_route
 from loramux.api.statuses import presentable
 from loramux.api.tasks.base import JobRequest, WireTask
 from loramux.errors import Cancelled, DeadlineExceeded, InvalidInput
-from loramux.gateway.types import InferenceRequest
+from loramux.gateway.types import Answer, InferenceRequest
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -32,6 +32,7 @@ _MODEL = {
     "description": "A base (`bert`), an adapter (`intent`) or a version (`intent@3`).",
     **_TEXT,
 }
+JOB_PARAMETERS = [_MODEL, _TIMEOUT]
 _ANSWER_HEADERS = {
     "X-Loramux-Model": {"description": "What answered, such as `intent@3`.", **_TEXT},
     "Server-Timing": {"description": "Milliseconds by stage.", **_TEXT},
@@ -67,26 +68,12 @@ def job_router(
     `name`, `summary` and the types of the `response` and of a stream's `event` are for the schema.
     """
 
-    async def run_job(request: ApiRequest, body: JobRequest) -> Response:
-        request.model = getattr(body, "model", request.model)
-        inputs, parameters = body.work()
-        timeout = _seconds_left(request)
-        work = InferenceRequest(request.model, task, inputs, parameters, protocol, request.id, timeout)
-        request.submitted = True
-        async with _while_connected(request):
-            if body.stream:
-                return await _stream(request, body, work, protocol)
-            answer = await request.gateway.inference.infer(request.caller, work)
-        content = orjson.dumps(body.respond(answer))
-        timing = (
-            f"queue;dur={answer.queue_seconds * 1000:.1f}, compute;dur={answer.compute_seconds * 1000:.1f}, "
-            f"total;dur={_milliseconds_since(request):.1f}"
-        )
-        return Response(
-            content, 200, {"x-loramux-model": answer.model, "server-timing": timing}, "application/json"
-        )
+    async def handle(request: ApiRequest, body: JobRequest) -> Response:
+        if "{model}" not in path:
+            request.model = body.model  # type: ignore[attr-defined]
+        return await run_job(request, body, protocol)
 
-    run_job.__annotations__["body"] = kind  # the type that FastAPI validates the body as
+    handle.__annotations__["body"] = kind  # the type that FastAPI validates the body as
     responses: dict[int | str, dict[str, Any]] = {200: {"headers": _ANSWER_HEADERS}}
     if event is not None:
         responses["2XX"] = {"model": event | ERROR_TYPES[protocol]}
@@ -97,16 +84,44 @@ def job_router(
         summary=summary,
         response_model=response,
         responses=responses,
-        openapi_extra={"parameters": [_MODEL, _TIMEOUT] if "{model}" in path else [_TIMEOUT]},
-    )(run_job)
+        openapi_extra={"parameters": JOB_PARAMETERS if "{model}" in path else [_TIMEOUT]},
+    )(handle)
     return router
 
 
-async def _stream(
-    request: ApiRequest, body: JobRequest, work: InferenceRequest, protocol: Protocol
-) -> Response:
+async def run_job(request: ApiRequest, body: JobRequest, protocol: Protocol) -> Response:
+    """Runs `request.task` on `request.model`."""
+    if body.stream:
+        async with _while_connected(request):
+            return await _stream(request, body, protocol)
+    answer = await infer(request, body, protocol)
+    content = orjson.dumps(body.respond(answer))
+    return Response(content, 200, answer_headers(request, answer), "application/json")
+
+
+async def infer(request: ApiRequest, body: JobRequest, protocol: Protocol) -> Answer:
+    work = _submit(request, body, protocol)
+    async with _while_connected(request):
+        return await request.gateway.inference.infer(request.caller, work)
+
+
+def answer_headers(request: ApiRequest, answer: Answer) -> dict[str, str]:
+    timing = (
+        f"queue;dur={answer.queue_seconds * 1000:.1f}, compute;dur={answer.compute_seconds * 1000:.1f}, "
+        f"total;dur={_milliseconds_since(request):.1f}"
+    )
+    return {"x-loramux-model": answer.model, "server-timing": timing}
+
+
+def _submit(request: ApiRequest, body: JobRequest, protocol: Protocol) -> InferenceRequest:
+    work = request.for_gateway(body.work(), protocol, _seconds_left(request))
+    request.submitted = True
+    return work
+
+
+async def _stream(request: ApiRequest, body: JobRequest, protocol: Protocol) -> Response:
     """Returns at the first token, so that whatever fails before it has its HTTP status."""
-    headers = dict(_STREAM_HEADERS)
+    work, headers = _submit(request, body, protocol), dict(_STREAM_HEADERS)
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         started = False
@@ -118,26 +133,26 @@ async def _stream(
                 yield b""
                 async with contextlib.aclosing(body.events(stream)) as ready:
                     async for events in ready:
-                        yield b"".join(map(_event, events))
+                        yield b"".join(_event(event, body.event_name(event)) for event in events)
         except Exception as error:
             if not started:
                 raise
-            yield _event(error_body(presentable(error, request.id), protocol))
+            failure = body.failure_event(error_body(presentable(error, request.id), protocol))
+            yield _event(failure, body.event_name(failure))
         else:
-            if protocol == "openai":
-                yield b"data: [DONE]\n\n"
+            yield body.stream_ending
 
     await anext(generator := chunks())
     return GeneratorResponse(generator, headers)
 
 
-def _event(content: Any) -> bytes:
+def _event(content: Any, name: str | None) -> bytes:
     data = orjson.dumps(content)
     if not data.isascii():
         # httpx, and so InferenceClient, also ends a line at these three characters.
         for character in "\u0085\u2028\u2029":
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: %b\n\n" % data
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % data
 
 
 @contextlib.asynccontextmanager

@@ -17,11 +17,13 @@ from starlette.requests import ClientDisconnect
 from loramux.api.json_text import parse_json
 from loramux.api.rest.errors import Protocol, error_response, error_schemas
 from loramux.api.statuses import presentable
+from loramux.api.tasks.base import NO_WORK, Work
 from loramux.api.validation import Int32, StrictModel, explain
 from loramux.errors import Cancelled, InvalidInput, PermissionDenied, TooLarge
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.names import quoted
-from loramux.gateway.types import Caller, Scope
+from loramux.gateway.tracing import TRACE_HEADERS
+from loramux.gateway.types import Caller, InferenceRequest, Scope
 
 
 class QueryFields(StrictModel):
@@ -51,7 +53,12 @@ class ApiRequest(Request):
         self.id: str = scope["request_id"]
         self.began_at = time.perf_counter()
         self.model: str = self.path_params.get("model", "")  # as the caller wrote it, once that is known
+        self.task: str | None = None  # set where an engine answers; "" until it is known
         self.submitted = False  # to the gateway, which counts the request from then on
+
+    def for_gateway(self, work: Work, protocol: Protocol, timeout: float | None = None) -> InferenceRequest:
+        context = {name: self.headers[name] for name in TRACE_HEADERS if name in self.headers}
+        return InferenceRequest(self.model, self.task or "", *work, protocol, self.id, timeout, context)
 
     async def chunks(self, max_bytes: int, too_large: Callable[[], TooLarge]) -> AsyncIterator[bytes]:
         """The body as it arrives. One whose declared length is too large is refused unread."""
@@ -67,13 +74,14 @@ class ApiRequest(Request):
         except ClientDisconnect:
             raise Cancelled("The caller left before sending the whole request.") from None
 
-    async def load_json(self) -> None:
-        """Reads the body for FastAPI to validate, whatever its Content-Type says. An empty one counts as `{}`."""
+    async def read_body(self) -> bytes:
         limit = self.gateway.limits.max_body_bytes
         message = f"The request body is larger than the limit of {limit:,} bytes. Send less at once."
-        self._text = (
-            b"".join([chunk async for chunk in self.chunks(limit, lambda: TooLarge(message))]) or b"{}"
-        )
+        return b"".join([chunk async for chunk in self.chunks(limit, lambda: TooLarge(message))])
+
+    async def load_json(self) -> None:
+        """Reads the body for FastAPI to validate, whatever its Content-Type says. An empty one counts as `{}`."""
+        self._text = await self.read_body() or b"{}"
         self._value = parse_json(self._text)
 
     async def body(self) -> bytes:
@@ -106,6 +114,7 @@ def create_router(scope: Scope | None, protocol: Protocol = "rest", task: str | 
                         each for each in plain.scope["headers"] if each[0] != b"content-type"
                     ]
                 request = ApiRequest(plain.scope, plain.receive)
+                request.task = task
                 try:
                     if scope is not None:
                         await _authorize(request, scope)
@@ -120,14 +129,8 @@ def create_router(scope: Scope | None, protocol: Protocol = "rest", task: str | 
                         cause = _invalid_input(raised, request)
                     if task is not None and not request.submitted:
                         caller = getattr(request, "caller", None)
-                        request.gateway.inference.count_refusal(
-                            caller,
-                            cause,
-                            protocol=protocol,
-                            task=task,
-                            model=request.model,
-                            request_id=request.id,
-                        )
+                        refused = request.for_gateway(NO_WORK, protocol)
+                        request.gateway.inference.count_refusal(caller, refused, cause)
                     return error_response(presentable(cause, request.id), protocol)
 
             return handle

@@ -13,9 +13,11 @@ from google.protobuf.message import DecodeError, Message
 from loramux.api.json_text import MAX_VALUES
 from loramux.api.request_ids import choose_request_id
 from loramux.api.statuses import message_of, presentable, status_of
+from loramux.api.tasks.base import NO_WORK, Work
 from loramux.errors import Cancelled, DeadlineExceeded, InvalidInput, TooLarge
 from loramux.gateway.gateway import Gateway
-from loramux.gateway.types import Caller, Scope
+from loramux.gateway.tracing import TRACE_HEADERS
+from loramux.gateway.types import Caller, InferenceRequest, Scope
 
 _MAX_DETAILS_BYTES = 2000  # percent-encoded they may triple, and clients refuse more than 8 KiB of metadata
 
@@ -28,7 +30,19 @@ class Call:
         self.context = context
         self.metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         self.request_id = choose_request_id(self.metadata.get("x-request-id"))
+        self.model = ""  # as the caller wrote it, once that is known
+        self.task = method.task
+        self.submitted = False  # to the gateway, which counts the call from then on
         self._method = method
+
+    def for_gateway(self, work: Work) -> InferenceRequest:
+        context = {name: self.metadata[name] for name in TRACE_HEADERS if name in self.metadata}
+        timeout = self.context.time_remaining()
+        return InferenceRequest(self.model, self.task or "", *work, "grpc", self.request_id, timeout, context)
+
+    def submit(self, work: Work) -> InferenceRequest:
+        self.submitted = True
+        return self.for_gateway(work)
 
     async def read(self) -> Any:
         """The next request message, or None when the caller has sent them all."""
@@ -106,10 +120,11 @@ class _Method:
     request: type[Message]
     response: type[Message]
     task: str | None  # set where an engine answers; such calls are counted even when refused
+    needs_key: bool
 
 
 class Service:
-    """The handlers of one service, which all need one scope."""
+    """The handlers of one service, which need one scope."""
 
     def __init__(self, descriptor: ServiceDescriptor, scope: Scope) -> None:
         self.name = descriptor.full_name
@@ -117,11 +132,11 @@ class Service:
         self._scope = scope
         self._methods: dict[str, _Method] = {}
 
-    def rpc(self, name: str, task: str | None = None) -> Callable[[Handler], Handler]:
+    def rpc(self, name: str, task: str | None = None, needs_key: bool = True) -> Callable[[Handler], Handler]:
         def add(handler: Handler) -> Handler:
             method = self._descriptor.methods_by_name[name]
             request, response = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
-            self._methods[name] = _Method(handler, request, response, task)
+            self._methods[name] = _Method(handler, request, response, task, needs_key)
             return handler
 
         return add
@@ -137,7 +152,7 @@ class Service:
             call = Call(gateway, method, context)
             metadata = (("x-request-id", call.request_id),)
             try:
-                response = await method.handler(call, await self._admit(call, method))
+                response = await self._run(call, method)
             except Exception as raised:
                 error = presentable(raised, call.request_id)
                 # Set and not aborted, because aborting waits behind a write that the client never reads.
@@ -154,19 +169,18 @@ class Service:
             return grpc.stream_stream_rpc_method_handler(handle, None, method.response.SerializeToString)
         return grpc.stream_unary_rpc_method_handler(handle, None, method.response.SerializeToString)
 
-    async def _admit(self, call: Call, method: _Method) -> Any:
+    async def _run(self, call: Call, method: _Method) -> Message | None:
         caller: Caller | None = None
         try:
-            caller = call.caller = call.gateway.inference.authenticate(call.metadata.get("authorization"))
-            caller.require(self._scope)
+            if method.needs_key:
+                caller = call.caller = call.gateway.inference.authenticate(call.metadata.get("authorization"))
+                caller.require(self._scope)
             request = await call.read()
             if request is None:
                 await call.confirm_connected()
                 raise InvalidInput("The call ended without a request message.")
+            return await method.handler(call, request)
         except (Exception, asyncio.CancelledError) as error:
-            if method.task is not None:
-                call.gateway.inference.count_refusal(
-                    caller, error, protocol="grpc", task=method.task, model="", request_id=call.request_id
-                )
+            if call.task is not None and not call.submitted:
+                call.gateway.inference.count_refusal(caller, call.for_gateway(NO_WORK), error)
             raise
-        return request

@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 
 from loramux.api import resources
 from loramux.api.rpc.calls import Call, Service
-from loramux.api.tasks import find_tasks
+from loramux.api.tasks import TASKS
 from loramux.api.tasks.base import Streaming, WireTask
 from loramux.gateway.types import Answer, InferenceRequest
 from loramux.v1 import inference_pb2
@@ -44,27 +44,15 @@ def _add_streaming(task: WireTask, streaming: Streaming) -> None:
 
 
 def _translate(call: Call, task: WireTask, request: Any) -> InferenceRequest:
-    try:
-        inputs, parameters = task.rpc_work(request)
-    except Exception as error:
-        call.gateway.inference.count_refusal(
-            call.caller,
-            error,
-            protocol="grpc",
-            task=task.name,
-            model=request.model,
-            request_id=call.request_id,
-        )
-        raise
-    timeout = call.context.time_remaining()
-    return InferenceRequest(request.model, task.name, inputs, parameters, "grpc", call.request_id, timeout)
+    call.model = request.model
+    return call.submit(task.rpc_work(request))
 
 
 def _usage(answer: Answer) -> dict[str, int]:
     return {"prompt_tokens": answer.prompt_tokens, "generated_tokens": answer.generated_tokens}
 
 
-for _task in find_tasks():
+for _task in TASKS.values():
     _add_unary(_task)
     if _task.streaming:
         _add_streaming(_task, _task.streaming)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
@@ -23,6 +23,9 @@ class Work(NamedTuple):
     parameters: Any
 
 
+NO_WORK = Work([], None)  # of a request that is refused before it is read
+
+
 class Stream(Protocol):
     """What `Inference.stream` gives."""
 
@@ -38,6 +41,8 @@ class Stream(Protocol):
 class JobRequest(StrictModel):
     """The JSON body of a request that an engine answers."""
 
+    stream_ending: ClassVar[bytes] = b""  # sent after the last event of a stream that succeeds
+
     stream: Annotated[Any, Only(False, advice="Only generation streams.")] = None
 
     @abstractmethod
@@ -50,6 +55,13 @@ class JobRequest(StrictModel):
     def events(self, stream: Stream) -> AsyncGenerator[list[Any], None]:
         """Server-sent events' JSON, in lists of those ready together. For types that allow `stream`."""
         raise NotImplementedError
+
+    def event_name(self, event: Any) -> str | None:
+        return None
+
+    def failure_event(self, body: dict[str, Any]) -> Any:
+        """The last event of a stream that fails, from the error's usual JSON."""
+        return body
 
 
 class TaskRequest(JobRequest):

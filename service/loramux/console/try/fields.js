@@ -13,6 +13,17 @@ const KINDS = {
     control: () => el("textarea", { rows: 3, "--rows": 3, required: true, dir: "auto" }),
     read: ({ value }) => lines(value),
   },
+  json: {
+    control: ({ placeholder }) => el("textarea", { rows: 2, "--rows": 2, placeholder, spellcheck: "false" }),
+    read: (control) => {
+      control.setCustomValidity("");
+      try {
+        return control.value.trim() ? JSON.parse(control.value) : undefined;
+      } catch (error) {
+        return control.setCustomValidity(`This is not JSON: ${error.message}`);
+      }
+    },
+  },
   word: {
     control: ({ placeholder }) => el("input", { type: "text", placeholder, autocapitalize: "off" }),
     read: ({ value }) => value.trim() || undefined,

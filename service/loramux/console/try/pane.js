@@ -35,11 +35,19 @@ export function answerPane(task, request, values, signal) {
     const written = el("span", { class: "written" });
     const prompt = el("span", { class: "prompt" }, task.stream.opening(values));
     fill(body, el("p", { class: "passage", dir: "auto" }, prompt, written));
+    const thought = el("span", { dir: "auto" });
+    const callArguments = [];
     let tokens = 0;
     let ended = false;
     for await (const event of events(response)) {
-      const { text, isToken, finish } = task.stream.read(event);
+      const { text, thinking, calls = [], isToken, finish } = task.stream.read(event);
+      if (thinking && !thought.isConnected) body.prepend(aside("thinking", "Thinking", thought));
+      thought.append(thinking ?? "");
       written.append(text);
+      for (const { index, function: called } of calls) {
+        if (called.name) body.append(aside("call", `Calls ${called.name}`, (callArguments[index] = el("code"))));
+        callArguments[index].append(called.arguments);
+      }
       tokens += isToken;
       if (finish === "length") body.append(note("It reached the limit of new tokens."));
       if (finish) ended = true;
@@ -55,4 +63,9 @@ export function answerPane(task, request, values, signal) {
     })
     .finally(() => element.removeAttribute("aria-busy"));
   return { element, done };
+}
+
+/** A part of a reply that is not its text. */
+function aside(kind, caption, content) {
+  return el("figure", { class: `aside ${kind}` }, el("figcaption", {}, caption), content);
 }

@@ -14,13 +14,14 @@ function command(...lines) {
 /** As JSON, on one line with spaces. `spell` writes what is neither a list nor an object. */
 function literal(value, spell = JSON.stringify) {
   if (Array.isArray(value)) return `[${value.map((item) => literal(item, spell)).join(", ")}]`;
-  if (typeof value !== "object") return spell(value);
+  if (value === null || typeof value !== "object") return spell(value);
   const given = Object.entries(value).filter(([, item]) => item !== undefined);
-  return `{${given.map(([name, item]) => `"${name}": ${literal(item, spell)}`).join(", ")}}`;
+  return `{${given.map(([name, item]) => `${JSON.stringify(name)}: ${literal(item, spell)}`).join(", ")}}`;
 }
 
 /** Python reads JSON's strings and numbers as they are. */
 function spellInPython(value) {
+  if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   return JSON.stringify(value);
 }

@@ -1,6 +1,7 @@
 // Each task: its form, its request over REST and gRPC, and how its answer is drawn.
 //
 // `inputs` and `options` are fields, whose values arrive by name. An empty option is undefined, so JSON drops it.
+// A model must serve `needs`, or else `id`, and pass `fits` if there is one.
 // `rest` gives the body, and `grpc` the message without its `model`. A task has `draw`, or else `stream`.
 
 import { bars } from "../widgets.js";
@@ -23,6 +24,13 @@ const sampling = [
 const ARTICLE =
   "The library on Mill Street reopened on Monday after two years of repairs. The roof has been replaced, and " +
   "the reading room now has forty more seats. The council expects twice as many visitors as before.";
+
+const TOOL_EXAMPLE = '[{"type": "function", "function": {"name": "get_time", "parameters": {}}}]';
+
+function toolMessage(tool) {
+  const { name, description, parameters } = tool?.function ?? {};
+  return { name, description, parameters: JSON.stringify(parameters) };
+}
 
 export const TASKS = [
   {
@@ -93,18 +101,32 @@ export const TASKS = [
     needs: "text-generation",
     title: "Chat",
     summary: "Answers one message, through the model's chat template and the OpenAI route.",
-    inputs: [text("What is a lighthouse for?", { label: "Message" })],
-    options: sampling,
+    inputs: [
+      text("What is a lighthouse for?", { label: "Message" }),
+      { name: "tools", label: "Tools", type: "json", placeholder: `Optional, as OpenAI's JSON: ${TOOL_EXAMPLE}` },
+    ],
+    options: [
+      ...sampling,
+      { name: "must_call", label: "Must call a tool", type: "check" },
+      { name: "no_thinking", label: "No thinking", type: "check" },
+    ],
     path: "v1/chat/completions",
-    rest: ({ text, max_new_tokens, ...rest }, model) => ({
+    rest: ({ text, max_new_tokens, must_call, no_thinking, ...rest }, model) => ({
       model,
       messages: [{ role: "user", content: text }],
       max_tokens: max_new_tokens,
       ...rest,
+      tool_choice: must_call && "required",
+      reasoning_effort: no_thinking && "none",
       stream: true,
     }),
     rpc: "GenerateStream",
-    grpc: ({ text, max_new_tokens, ...parameters }) => ({
+    grpc: ({ text, max_new_tokens, tools, must_call, no_thinking, ...parameters }) => ({
+      chat: (tools || must_call || no_thinking) && {
+        tools: Array.isArray(tools) ? tools.map(toolMessage) : undefined,
+        tool_choice: must_call && "TOOL_CHOICE_REQUIRED",
+        reasoning_effort: no_thinking && "none",
+      },
       messages: [{ role: "user", content: text }],
       max_new_tokens,
       // The OpenAI route samples when it is given no temperature, and gRPC has to be told to.
@@ -114,6 +136,8 @@ export const TASKS = [
       opening: () => "",
       read: ({ choices: [{ delta, finish_reason }] }) => ({
         text: delta.content,
+        thinking: delta.reasoning_content,
+        calls: delta.tool_calls,
         isToken: !delta.role,
         finish: finish_reason,
       }),
@@ -187,6 +211,29 @@ export const TASKS = [
     rpc: "Embed",
     grpc: ({ text, second, truncation }) => ({ texts: second ? [text, second] : [text], truncate: truncation }),
     draw: vectors,
+  },
+  {
+    id: "rerank",
+    needs: "text-classification",
+    fits: (model) => model.labels.length === 1,
+    title: "Rerank",
+    summary: "Orders documents by how well they answer a query, with a cross-encoder.",
+    inputs: [
+      text("When did the library reopen?", { name: "query", label: "Query", rows: 1 }),
+      { name: "documents", label: "Documents, one a line", type: "lines", value: ARTICLE.replaceAll(". ", ".\n") },
+    ],
+    options: [],
+    path: "v1/rerank",
+    rest: (values, model) => ({ model, ...values }),
+    rpc: "Classify",
+    grpc: ({ query, documents }) => ({
+      texts: documents.map(() => query),
+      text_pairs: documents,
+      function_to_apply: "SCORE_FUNCTION_SIGMOID",
+      truncation: strategyOf(true),
+    }),
+    draw: ({ results }, { documents }) =>
+      bars(results.map(({ index, relevance_score }) => ({ label: documents[index], score: relevance_score }))),
   },
   {
     id: "next-sentence-prediction",

@@ -12,7 +12,7 @@ import { TASKS } from "./tasks.js";
 
 export async function tryView({ item, query, signal }) {
   const [models, server] = await Promise.all([loadModels(), get("console/server.json")]);
-  const modelsFor = (task) => serving(models, task.needs ?? task.id);
+  const modelsFor = (task) => serving(models, task.needs ?? task.id).filter(task.fits ?? Boolean);
   const served = TASKS.filter((task) => modelsFor(task).length > 0);
   const unserved = TASKS.filter((task) => !served.includes(task));
   const named = TASKS.find(({ id }) => id === item);
@@ -43,7 +43,7 @@ export async function tryView({ item, query, signal }) {
       item && !named && failure({ message: `There is no task \`${item}\`.` }),
       choices.length > 0
         ? workbench(task, choices, { model, versus }, server, signal)
-        : noModel(models, task.needs ?? task.id),
+        : noModel(models, task.fits ? task.id : (task.needs ?? task.id)),
     ),
   );
 }

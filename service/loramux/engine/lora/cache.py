@@ -133,7 +133,7 @@ class AdapterCache:
         started = time.monotonic()
         try:
             adapter = self._read(owner, None)
-            self._observe_seconds(time.monotonic() - started)
+            self._note_load(adapter.spec, started)
             result = adapter.spec
             if not self._stream.copies:
                 self._post(self._keep, owner, adapter)
@@ -151,10 +151,15 @@ class AdapterCache:
         started = time.monotonic()
         try:
             adapter = FlatAdapter(spec, self._stream.upload(self._read(owner, spec).buffer))
-            self._observe_seconds(time.monotonic() - started)
+            self._note_load(spec, started)
             self._post(self._arrive, owner, adapter)
         except Exception as error:
             self._post(self._arrive, owner, error)
+
+    def _note_load(self, spec: AdapterSpec, started: float) -> None:
+        ended = time.monotonic()
+        self._observe_seconds(ended - started)
+        spec.loads = (*spec.loads[-1:], (started, ended))
 
     def _read(self, owner: Owner, spec: AdapterSpec | None) -> FlatAdapter:
         """Into host memory."""

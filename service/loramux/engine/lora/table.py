@@ -60,6 +60,8 @@ class AdapterSpec:
     hooked: dict[str, dict[str, Place]]  # by layer, then by term or parameter
     prompt: Place | None
     prefix: Place | None
+    # When its last two loads began and ended, for traces. A request may wait for the host's and the device's.
+    loads: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ from loramux.engine_settings import EngineSettings
 from loramux.errors import InvalidModelFile, StartupError
 from loramux.model_files.generation import Settings
 from loramux.model_files.pooling import Pooling, read_pooling
+from loramux.model_files.reranking import Reranking, read_reranking
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Base:
     blueprint: Blueprint
     quantization: str
     pooling: Pooling | None  # None if it gives no embeddings
+    reranking: Reranking
     generation_settings: dict[str, Settings]  # as `TaskModel.generation_settings`
 
     @property
@@ -121,8 +123,9 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
         problem_type=config.problem_type,
     )
     pooling = _pooling(checkpoint, blueprint, shape)
+    reranking = read_reranking(checkpoint.path) or Reranking()
     generation = pretrained.generation_settings(checkpoint, config, shape)
-    return Base(backbone, heads, blueprint, quantization, pooling, generation)
+    return Base(backbone, heads, blueprint, quantization, pooling, reranking, generation)
 
 
 def _pooling(checkpoint: Checkpoint, blueprint: Blueprint, shape: Shape) -> Pooling | None:

@@ -75,7 +75,9 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any) -> tuple[Vocabulary, Ada
         raise StartupError(f"{checkpoint.path} has no tokenizer files. Save the tokenizer beside the model.")
     named = _saved_settings(checkpoint).get("eos_token_id"), getattr(config, "eos_token_id", None)
     ends = next((ids for ids in named if ids is not None), loaded.eos_token_id)
-    template = TrustedTemplate(loaded.get_chat_template(), loaded) if loaded.chat_template else None
+    template = None
+    if loaded.chat_template:
+        template = TrustedTemplate(loaded.get_chat_template(), loaded.get_chat_template(tools=[]), loaded)
     vocabulary = vocabulary_of(loaded, generation.as_list(ends), template)
     return vocabulary, AdapterTokenizers(vocabulary, loaded, config)
 

@@ -1,5 +1,5 @@
 """The routes that OpenAI's clients call."""
 
-from loramux.api.rest.openai import chat, completions, embeddings, models
+from loramux.api.rest.openai import chat, completions, embeddings, models, responses
 
-ROUTERS = [chat.ROUTER, completions.ROUTER, embeddings.ROUTER, models.ROUTER]
+ROUTERS = [chat.ROUTER, responses.ROUTER, completions.ROUTER, embeddings.ROUTER, models.ROUTER]

@@ -3,6 +3,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from loramux.api.conversation import Conversation, ToolMode, tool_choice
 from loramux.api.generation import finite_logprob
 from loramux.api.rest.inference import job_router
 from loramux.api.rest.openai import shared
@@ -10,52 +11,41 @@ from loramux.api.tasks.base import Stream, Work
 from loramux.api.validation import Ignored, Int32, Items, Only, StrictModel, given
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
-from loramux.jobs import Delta, Generation, Token
-from loramux.parameters import MAX_MESSAGES, Chat, check_range
+from loramux.jobs import Delta, Generation, Token, ToolCall, join_calls, join_reasoning
+from loramux.parameters import MAX_TOOLS, check_range
 
 
-class TextPart(StrictModel):
-    type: Literal["text"]
-    text: str
+class FunctionName(StrictModel):
+    name: str
 
 
-class ChatMessage(StrictModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[Items[TextPart], Field(max_length=MAX_MESSAGES)]
-    """Parts are joined with newlines."""
-    name: str | None = None
-    tool_calls: Annotated[Any, Only([])] = None
-    annotations: Ignored = None
-
-    def for_template(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
-        return given(
-            role="system" if self.role == "developer" else self.role, content=content, name=self.name
-        )
+class NamedFunction(StrictModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
 
 
-class ChatRequest(shared.OpenAIRequest):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+class AllowedFunctions(StrictModel):
+    mode: Literal["auto", "required"]
+    tools: Annotated[Items[NamedFunction], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedChoice(StrictModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedFunctions
+
+
+class ChatRequest(shared.OpenAIRequest, Conversation):
     max_completion_tokens: Int32 | None = None
     """Default all that fits in the window. It wins over `max_tokens`."""
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
-    tools: Annotated[Any, Only([])] = None
-    tool_choice: Annotated[Any, Only("none", "auto")] = None
-    functions: Annotated[Any, Only([])] = None
-    function_call: Annotated[Any, Only("none", "auto")] = None
+    tool_choice: ToolMode | NamedFunction | AllowedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    functions: Annotated[Any, Only([], advice="Use `tools`.")] = None
+    function_call: Annotated[Any, Only("none", "auto", advice="Use `tool_choice`.")] = None
     modalities: Annotated[Any, Only(["text"])] = None
-    reasoning_effort: Annotated[Any, Only("none")] = None
     verbosity: Annotated[Any, Only("medium")] = None
-    store: Annotated[Any, Only(False)] = None
-    parallel_tool_calls: Ignored = None
     prediction: Ignored = None
-    metadata: Ignored = None
-    service_tier: Ignored = None
-    safety_identifier: Ignored = None
-    prompt_cache_key: Ignored = None
-    prompt_cache_options: Ignored = None
-    prompt_cache_retention: Ignored = None
 
     def work(self) -> Work:
         check_range("max_tokens", self.max_tokens, 1)
@@ -67,13 +57,22 @@ class ChatRequest(shared.OpenAIRequest):
             default_new_tokens=None,
             top_logprobs=self.top_logprobs or 0,
         )
-        return Work([Chat([message.for_template() for message in self.messages])], parameters)
+        return Work([self.as_chat(**self._choice())], parameters)
+
+    def _choice(self) -> dict[str, Any]:
+        choice = self.tool_choice
+        if isinstance(choice, NamedFunction):
+            return tool_choice("function", [choice.function.name], False)
+        if isinstance(choice, AllowedChoice):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return tool_choice(choice.allowed_tools.mode, names, self.parallel_tool_calls)
+        return tool_choice(choice, None, self.parallel_tool_calls)
 
     def respond(self, answer: Answer) -> Any:
         choices = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": generation.text, "refusal": None},
+                "message": _message(generation),
                 "logprobs": self._logprobs(generation.tokens, generation),
                 "finish_reason": shared.finish_reason(generation),
             }
@@ -96,7 +95,7 @@ class ChatRequest(shared.OpenAIRequest):
     def _chunk_choice(self, delta: Delta) -> dict[str, Any]:
         return {
             "index": delta.index,
-            "delta": {"content": delta.token.text},
+            "delta": _delta(delta.token),
             "logprobs": self._logprobs([delta.token], delta.finished),
             "finish_reason": shared.finish_reason(delta.finished),
         }
@@ -111,6 +110,30 @@ class ChatRequest(shared.OpenAIRequest):
             for token in tokens
         ]
         return {"content": content, "refusal": None}
+
+
+def _message(generation: Generation) -> dict[str, Any]:
+    calls = [_call(call) for call in join_calls(generation.tokens)]
+    return {
+        "role": "assistant",
+        "content": generation.text or (None if calls else ""),
+        "refusal": None,
+    } | given(reasoning_content=join_reasoning(generation.tokens) or None, tool_calls=calls or None)
+
+
+def _delta(token: Token) -> dict[str, Any]:
+    delta: dict[str, Any] = {"content": token.text}
+    if token.reasoning:
+        delta["reasoning_content"] = token.reasoning
+    if token.tool_calls:
+        delta["tool_calls"] = [{"index": call.index} | _call(call) for call in join_calls([token])]
+    return delta
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    if not call.name:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _logprob(token: Token) -> dict[str, Any]:
@@ -132,9 +155,29 @@ class ChatLogprobs(BaseModel):
     refusal: None
 
 
-class AssistantMessage(BaseModel):
+class CalledFunction(BaseModel):
+    name: str | None = None
+    arguments: str
+
+
+class ChatToolCall(BaseModel):
+    """In a stream it has `index`, and only a call's first piece has `id`, `type` and a `name`."""
+
+    index: int | None = None
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class ChatDelta(BaseModel):
+    role: Literal["assistant"] | None = None
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[ChatToolCall] | None = None
+
+
+class AssistantMessage(ChatDelta):
     role: Literal["assistant"]
-    content: str
     refusal: None
 
 
@@ -149,11 +192,6 @@ class ChatCompletion(shared.Heading):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     usage: shared.Usage
-
-
-class ChatDelta(BaseModel):
-    role: Literal["assistant"] | None = None
-    content: str
 
 
 class ChatChunkChoice(BaseModel):

@@ -23,7 +23,7 @@ class EmbeddingRequest(JobRequest, EmbeddingOptions):
 
     def work(self) -> Work:
         # OpenAI's vectors have length 1, and its users take their dot product for the cosine.
-        values = {"normalize": True} | self.values_for(EmbeddingParameters)
+        values: dict[str, Any] = {"normalize": True} | self.values_for(EmbeddingParameters)
         return Work(shared.each_prompt(self.input), EmbeddingParameters(**values))
 
     def respond(self, answer: Answer) -> Any:

@@ -2,20 +2,20 @@
 
 import os
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from loramux.api.generation import SamplingOptions, TokenIds, checked_schema, generation_parameters
 from loramux.api.tasks.base import JobRequest
-from loramux.api.validation import Ignored, Int32, Items, StrictModel, given
+from loramux.api.validation import Ignored, Int32, Items, Only, StrictModel, given
 from loramux.errors import InvalidInput
 from loramux.gateway.types import Answer
 from loramux.jobs import Generation, Token
 from loramux.parameters import MAX_SEQUENCES, GenerationParameters, check_range
 
 TASK = "text-generation"
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 Prompts = str | Items[str] | TokenIds | Items[TokenIds]
 
 
@@ -50,7 +50,20 @@ class ResponseFormat(StrictModel):
         return {"type": "object"} if schema is None else checked_schema("response_format", schema)
 
 
-class OpenAIRequest(JobRequest, SamplingOptions):
+class Bookkeeping(StrictModel):
+    """For OpenAI's billing, caching and monitoring."""
+
+    user: Ignored = None
+    service_tier: Ignored = None
+    safety_identifier: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_options: Ignored = None
+    prompt_cache_retention: Ignored = None
+
+
+class OpenAIRequest(JobRequest, SamplingOptions, Bookkeeping):
+    stream_ending = b"data: [DONE]\n\n"
+
     model: str
     max_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
@@ -60,7 +73,8 @@ class OpenAIRequest(JobRequest, SamplingOptions):
     stream: bool | None = None
     """Answers with server-sent events."""
     stream_options: StreamOptions | None = None
-    user: Ignored = None
+    metadata: Ignored = None
+    store: Annotated[Any, Only(False)] = None
 
     def generation_parameters(self, **more: Any) -> GenerationParameters:
         check_range("n", self.n, 1, MAX_SEQUENCES)
@@ -126,7 +140,9 @@ def sequences(answer: Answer) -> list[Generation]:
 def finish_reason(generation: Generation | None) -> FinishReason | None:
     if generation is None:
         return None
-    return "length" if generation.finish_reason == "length" else "stop"
+    if generation.finish_reason == "length":
+        return "length"
+    return "tool_calls" if any(token.tool_calls for token in generation.tokens) else "stop"
 
 
 def token_name(token: Token) -> str:
