@@ -10,7 +10,7 @@ from loramux.api.rest.inference import JOB_PARAMETERS, job_router, run_job
 from loramux.api.rest.openai import chat, shared
 from loramux.api.rest.routing import ApiRequest, create_router
 from loramux.api.tasks import TASKS
-from loramux.api.tasks.base import JobRequest, TaskRequest, Work
+from loramux.api.tasks.base import JobRequest, Work
 from loramux.api.tasks.obvious import obvious_task
 from loramux.api.tasks.single_pass import EmbeddingOptions
 from loramux.api.validation import Ignored, Items, StrictModel
