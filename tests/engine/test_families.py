@@ -120,7 +120,7 @@ def test_a_bitsandbytes_checkpoint_loads(bases, tmp_path, family, bits):
         ({"model_type": "mbart", "classifier_dropout": 0.0}, "encoder-decoders served are"),
         ({"model_type": "vit"}, "not a text-only encoder or decoder"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "trust_remote_code"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized with gptq"),
+        ({"quantization_config": {"quant_method": "hqq", "bits": 4}}, "quantized with hqq"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_with_the_reason(bases, tmp_path, change, reason):

@@ -125,6 +125,13 @@ FAMILIES = {
         tokenizers.word_piece,
         ["query_proj", "value_proj"],
     ),
+    "mixtral": (_LM, _DECODER | {"num_local_experts": 4}, tokenizers.sentence_piece, _QV),
+    "qwen3_moe": (
+        _LM,
+        _DECODER | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+        tokenizers.sentence_piece,
+        _QV,
+    ),
     "bloom": (_LM, _SIZES | _UNTIED, tokenizers.sentence_piece, ["query_key_value"]),
     "falcon": (_LM, _SIZES | _UNTIED, tokenizers.sentence_piece, ["query_key_value"]),
     "gemma2": (

@@ -4,6 +4,7 @@ import itertools
 
 import peft
 import pytest
+import torch
 import transformers
 
 from tests.support.models import FAMILIES, make_adapter, usual_targets
@@ -77,6 +78,18 @@ class Case:
                 text, self.new_tokens
             )
             assert result[0].text == self.reference.generate(text, self.new_tokens)
+
+
+def generation_error(result, reference, prompt):
+    """In log-probability, as the reference scores the same tokens: a near tie may go either way in 16 bits."""
+    tokens = result[0].tokens
+    ids = torch.tensor([reference.prompt_ids(prompt) + [token.id for token in tokens]])
+    with torch.no_grad():
+        logits = reference.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+    scores = logits[0, -len(tokens) - 1 : -1].log_softmax(-1)
+    expected = scores.gather(1, ids[0, -len(tokens) :, None])[:, 0]
+    ours = torch.tensor([token.logprob for token in tokens])
+    return max((ours - expected).abs().max(), (scores.amax(1) - expected).max() / 2)
 
 
 def mixed_cases(engine, family, folder, ranks=(1, 5, 36, 128, 8, 3)):

@@ -72,14 +72,28 @@ def choose_quantization(
         quantization = best_on_gpu(sizes, card.total_memory * settings.gpu_memory_fraction, int8_is_faster)
     elif quantization == "auto":
         quantization = stored or "int8"
-    needed, free = sizes[quantization], free_bytes(settings, backend)
-    if needed > free:
-        advice = "Choose a smaller model" + ("" if quantization == "nf4" else ", or quantization nf4")
+    _require_room(settings, quantization, sizes[quantization], backend)
+    return quantization
+
+
+def keep_quantization(settings: EngineSettings, stored: str, files: list[Path], backend: Backend) -> str:
+    """For a compressed-tensors, GPTQ or AWQ checkpoint, which takes about as much memory as its files."""
+    if settings.quantization != "auto":
+        raise StartupError(
+            f"{settings.model} is already quantized with {stored}, so it cannot be served as "
+            f"`quantization: {settings.quantization}`. Set this base's `quantization` to auto."
+        )
+    _require_room(settings, stored, sum(file.stat().st_size for file in files), backend)
+    return stored
+
+
+def _require_room(settings: EngineSettings, quantization: str, needed: float, backend: Backend) -> None:
+    if needed > (free := free_bytes(settings, backend)):
+        advice = "Choose a smaller model" + (", or quantization nf4" if quantization in ("none", "int8") else "")
         raise StartupError(
             f"Too little memory for {settings.model}: as {quantization} it needs {needed / GIB:.1f} GiB, and "
             f"{max(free, 0) / GIB:.1f} GiB is free on {backend.device.type}. {advice}."
         )
-    return quantization
 
 
 def best_on_gpu(sizes: dict[str, float], share: float, int8_is_faster: bool) -> str:

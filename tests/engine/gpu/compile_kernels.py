@@ -1,6 +1,7 @@
-"""Compiles every variant of the Triton kernels with no driver: `compile_kernels.py CAPABILITY...`.
+"""Compiles every variant of the Triton kernels with no driver: `compile_kernels.py [--grouped] CAPABILITY...`.
 
-It calls the engine's own launchers on real models' sizes.
+It calls the engine's own launchers on real models' sizes. The product of pre-quantized weights has over a hundred
+variants. `--grouped` compiles those and nothing else; otherwise it is the one with the largest blocks, for 4 bits.
 For each variant it prints the card, the kernel and its shared memory in bytes.
 """
 
@@ -17,9 +18,11 @@ from loramux.engine.batch import BatchFormat, batch_of_texts
 from loramux.engine.kernels.stack import Activation, NormWeights
 from loramux.engine.kernels.triton import TritonKernels, pointwise
 from loramux.engine.lora.table import Run
+from loramux.engine.quant.grouped import Code, GroupedWeight
 from loramux.engine.transfer import Inputs
 
 CPU = torch.device("cpu")
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def launch_all(kernels, dtype):
@@ -43,6 +46,15 @@ def launch_all(kernels, dtype):
             matrix(empty(rows, 4096))
 
 
+def launch_grouped(kernels, dtype, code, scales_dtype, group_size, row_counts):
+    codes = torch.zeros((256, 4096), dtype=torch.uint8)
+    zeros = codes[:, ::group_size]
+    weight = GroupedWeight.pack(code, codes, zeros, zeros.to(scales_dtype), group_size, None).to(CPU)
+    for rows in row_counts:
+        with mock.patch("torch.nn.functional.linear"):
+            kernels.grouped_matrix(weight, None)(torch.zeros((rows, 4096), dtype=dtype))
+
+
 def compile_only():
     """From now on a launch only compiles. Returns a mock of the current device, whose number is its capability."""
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", driver.get_current_device(), 32))
@@ -59,13 +71,19 @@ def compile_only():
     return driver.get_current_device
 
 
-def main(capabilities):
+def main(capabilities, grouped):
     current_device = compile_only()
     for capability in capabilities:
         current_device.return_value = capability
-        for dtype in (torch.bfloat16, torch.float16, torch.float32)[capability < 80 :]:
+        kernels, dtypes = TritonKernels(Inputs(CPU), 512, 132, None), DTYPES[capability < 80 :]
+        if grouped:
+            for variant in itertools.product(dtypes, Code, DTYPES, (32, 128)):
+                launch_grouped(kernels, *variant, (1, 64, 1000))
+            continue
+        for dtype in dtypes:
             launch_all(TritonKernels(Inputs(CPU), 512, 132, None), dtype)
+        launch_grouped(kernels, dtypes[0], Code.INT4, torch.float16, 128, (64, 1000))
 
 
 if __name__ == "__main__":
-    main(map(int, sys.argv[1:]))
+    main(map(int, filter(str.isdigit, sys.argv[1:])), "--grouped" in sys.argv)

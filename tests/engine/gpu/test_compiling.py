@@ -37,11 +37,18 @@ def test_what_engines_of_odd_sizes_launch_compiles(tmp_path):
     }
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("card", SHARED_MEMORY)
+def test_every_variant_for_pre_quantized_weights_compiles(tmp_path, card):
+    compiled = run_compiler(tmp_path, "compile_kernels", "--grouped", str(card))
+    assert compiled == {card: {"_multiply_groups", "_widen_groups"}}
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("cards", [(80, 89, 90), pytest.param((75,), marks=pytest.mark.large)])
 def test_every_variant_compiles_within_the_cards_shared_memory(tmp_path, cards):
     compiled = run_compiler(tmp_path, "compile_kernels", *map(str, cards))
-    modules = (back_end.attention, back_end.int8, back_end.lora, back_end.pointwise)
+    modules = (back_end.attention, back_end.grouped, back_end.int8, back_end.lora, back_end.pointwise)
     kernels = {
         name
         for one in modules

@@ -14,7 +14,8 @@ from tests.support.devices import DEVICE, DTYPES
 from tests.support.engines import LocalEngine, wait_until
 from tests.support.methods import configs
 from tests.support.models import make_adapter, tiny_base, usual_targets
-from tests.support.parity import Case, check_together, tasks_of
+from tests.support.parity import Case, check_together, generation_error, tasks_of
+from tests.support.prequantized import RECORDED, from_gptqmodel
 from tests.support.recording import RecordedGraphs
 from tests.support.reference import Reference
 
@@ -69,18 +70,10 @@ def every_method(request, tmp_path_factory):
 
 
 def log_error(task, result, reference):
-    """Of a generation, as PEFT scores the same tokens: a near tie may go either way in 16 bits."""
     if task == "text-classification":
         ours = [item["score"] for item in sorted(result, key=lambda item: int(item["label"][6:]))]
         return (torch.tensor(ours).log() - torch.tensor(reference.classify(SHORT)).log()).abs().max()
-    tokens = result[0].tokens
-    ids = torch.tensor([reference.prompt_ids(SHORT) + [token.id for token in tokens]])
-    with torch.no_grad():
-        logits = reference.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
-    scores = logits[0, -len(tokens) - 1 : -1].log_softmax(-1)
-    expected = scores.gather(1, ids[0, -len(tokens) :, None])[:, 0]
-    ours = torch.tensor([token.logprob for token in tokens])
-    return max((ours - expected).abs().max(), (scores.amax(1) - expected).max() / 2)
+    return generation_error(result, reference, SHORT)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -110,6 +103,17 @@ def test_other_families(tmp_path, family):
         config = peft.LoraConfig(r=5, target_modules=usual_targets(engine.model))
         adapter = make_adapter(engine.model, tmp_path, task, config=config)
         check_together(engine, [Case(engine, task, adapter, new_tokens=2)], ["the man went to the [MASK]"])
+
+
+@pytest.mark.parametrize(
+    "form", ["gptq-act-order", *(pytest.param(form, marks=pytest.mark.large) for form in ("gptq-mixed", "awq"))]
+)
+def test_a_pre_quantized_base_matches_peft_on_its_librarys_weights(tmp_path, form):
+    task, (quantized, dense) = "text-generation", from_gptqmodel(RECORDED / form, tmp_path)
+    adapter = make_adapter(dense, tmp_path / "adapter", task)
+    with triton_engine(quantized, quantization="auto", max_batch_tokens=16, max_sequences=1) as engine:
+        result = engine.ask(task, SHORT, digest=engine.upload(adapter), max_new_tokens=2)
+    assert log_error(task, result, Reference(dense, task, adapter)) < TOLERANCES["float32"]
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])

@@ -17,6 +17,7 @@ from loramux.engine.kernels.stack import Activation, NormWeights
 from loramux.engine.kernels.triton import TritonKernels, pointwise
 from loramux.engine.kernels.twins.attention import slots_of
 from loramux.engine.lora.table import FlatAdapter, flatten, runs_of
+from loramux.engine.quant.grouped import Code, GroupedWeight
 from loramux.engine_settings import EngineSettings
 from tests.support.devices import DEVICE, DTYPES
 
@@ -194,6 +195,29 @@ def test_weight_only_int8_multiplies_by_its_rounded_weights(triton_backend):
         for rows in (1, 16, 70, 257):
             x = normal(backend, rows, inputs)
             assert_near(matrix(on(backend, x)), F.linear(x, matrix.dense(), bias))
+
+
+@pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
+@pytest.mark.parametrize(("name", "dtype"), [*TRITON, ("torch", "float32")])
+def test_grouped_weights_multiply_as_their_equation(name, dtype, code):
+    backend = make_backend(name, dtype)
+    torch.manual_seed(0)
+    # Groups of each block's size, one group, and groups that no block divides.
+    for n, (inputs, size, rows) in enumerate([(300, 128, 1), (75, 32, 17), (131, 131, 16), (50, 12, 2), (64, 32, 257)]):
+        outputs, groups = 5 if n > 2 else 35, torch.arange(inputs) // size
+        groups = groups[torch.randperm(inputs)] if n % 2 else groups
+        codes = torch.randint(16 if code is Code.INT4 else 256, (outputs, inputs), dtype=torch.uint8)
+        zeros = codes[:, : groups.max() + 1] * (code is not Code.FP8)
+        if code is Code.FP8:
+            codes[codes & 127 == 127] = 0  # NaN
+        values = (codes.view(torch.float8_e4m3fn) if code is Code.FP8 else codes).float()
+        scales = (torch.rand(zeros.shape) / values.max()).to(getattr(torch, DTYPES[n % len(DTYPES)]))
+        expected = ((values - zeros[:, groups]) * scales[:, groups]).to(scales.dtype).float()
+        x, bias = normal(backend, rows, inputs), normal(backend, outputs) if n % 2 else None
+        weight = GroupedWeight.pack(code, codes, zeros, scales, size, groups).to(backend.device)
+        matrix = backend.kernels.grouped_matrix(weight, on(backend, bias))
+        assert torch.equal(matrix.dense(), expected)
+        assert_near(matrix(on(backend, x)), F.linear(x, expected, bias))
 
 
 @pytest.mark.filterwarnings("ignore:overflow")

@@ -21,7 +21,8 @@ from loramux.engine.models.families import Shape
 from loramux.engine.models.heads import Head, load_heads
 from loramux.engine.models.packed import PackedBackbone
 from loramux.engine.models.sample_text import SAMPLE_TEXT
-from loramux.engine.resources import choose_quantization
+from loramux.engine.quant import formats
+from loramux.engine.resources import choose_quantization, keep_quantization
 from loramux.engine_settings import EngineSettings
 from loramux.errors import InvalidModelFile, StartupError
 from loramux.model_files.generation import Settings
@@ -67,7 +68,7 @@ class Base:
     @property
     def weight_bytes(self) -> int:
         heads = [layer for head in self.heads.values() for layer in head.layers.values()]
-        return weight_bytes([*self.backbone.layers.values(), *heads])
+        return weight_bytes([*self.backbone.model.modules(), *heads])
 
 
 def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
@@ -78,7 +79,10 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
     with torch.device("meta"):
         empty = transformers.AutoModel.from_config(config, trust_remote_code=False)
     stored = pretrained.stored_quantization(config)
-    quantization = choose_quantization(settings, stored, empty, packed and shape is Shape.DECODER, backend)
+    if stored in formats.METHODS:
+        quantization = keep_quantization(settings, stored, checkpoint.weight_files, backend)
+    else:
+        quantization = choose_quantization(settings, stored, empty, packed and shape is Shape.DECODER, backend)
     vocabulary, tokenizers = pretrained.load_tokenizer(checkpoint, config)
 
     model, report = pretrained.load_model(transformers.AutoModel, checkpoint, config)

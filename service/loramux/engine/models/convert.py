@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from loramux.adapters.blueprint import Layer
+from loramux.engine.models.experts import Experts, is_plain_experts
 from loramux.engine.models.layers import (
     LayerContext,
     Layers,
@@ -15,6 +16,7 @@ from loramux.engine.models.layers import (
     is_4_bit,
     is_plain_linear,
     is_plain_norm,
+    kept_dtype,
 )
 
 
@@ -33,10 +35,17 @@ def convert_layers(
             module = Linear(module, quantization, context.add_row(prefix + name), context)
         elif is_plain_norm(module):
             module = Norm(module, context.add_row(prefix + name), context)
+        elif is_plain_experts(module) and (
+            hasattr(module, "stored") or (quantization_of(name) in ("int8", "nf4") and not stored_in_4_bits)
+        ):
+            model.set_submodule(name, Experts(module, quantization_of(name), backend))
         dtype = backend.dtype
-        if type(module) is nn.Embedding and quantization_of(name) == "int8" and dtype == torch.float32:
-            dtype = torch.bfloat16 if module.weight.dtype == torch.bfloat16 else torch.float16
-            module.__class__ = NarrowEmbedding
+        if type(module) is nn.Embedding:
+            dtype = kept_dtype(module.weight, quantization_of(name), backend)
+            if quantization_of(name) == "int8" and dtype == torch.float32:
+                dtype = torch.bfloat16 if module.weight.dtype == torch.bfloat16 else torch.float16
+            if dtype != backend.dtype:
+                module.__class__ = NarrowEmbedding
         for role, old in list(module.named_parameters(recurse=False)):
             if old not in moved:
                 moved[old] = nn.Parameter(old.data.to(backend.device, dtype, copy=True), requires_grad=False)
@@ -74,4 +83,6 @@ def weight_bytes(layers: list[nn.Module]) -> int:
         if isinstance(layer, Linear) and layer.matrix:
             tensors[id(getattr(layer.matrix, "weight", layer.matrix))] = layer.matrix.nbytes
             tensors[id(layer.bias)] = 0 if layer.bias is None else layer.bias.nbytes
+        elif isinstance(layer, Experts):
+            tensors[id(layer)] = layer.nbytes
     return sum(tensors.values())

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 
 from loramux.adapters import blueprint as kinds
 from loramux.engine.lora.table import Column, FlatAdapter
-from loramux.engine.models import pretrained
+from loramux.engine.models import prequantized, pretrained
 from loramux.engine.models.backbone import Backbone
 from loramux.engine.models.checkpoint import Checkpoint
 from loramux.engine.models.convert import convert_layers
 from loramux.engine.models.families import Shape, pooled_row
-from loramux.engine.models.layers import Layers, Linear, is_bitsandbytes
+from loramux.engine.models.layers import Layers, Linear, float_matrix, is_bitsandbytes
 
 logger = logging.getLogger(__name__)
 
@@ -169,6 +169,7 @@ def _load_head(
     model, report = pretrained.load_model(model_class, checkpoint, config, ignore_mismatched_sizes=True)
     if any(map(is_bitsandbytes, model.modules())):
         model = model.dequantize()
+    prequantized.widen(model)
     vocabulary = kind in kinds.VOCABULARY_HEADS
     output = model.get_output_embeddings() if vocabulary else None
     tied = output is not None and output.weight is model.get_input_embeddings().weight
@@ -191,14 +192,14 @@ def _load_head(
         raise _Unfaithful("it answers differently")
 
     digest = kinds.table_digest(output.weight) if output is not None else None
-    quantized = {projection: "int8"} if vocabulary and quantization == "int8" else {}
+    quantized = {projection: quantization} if vocabulary and quantization != "nf4" else {}
     layers = convert_layers(model, "", lambda name: quantized.get(name, "none"), backbone.context)
     declares_ties = bool(getattr(config, "tie_word_embeddings", False) and model._tied_weights_keys)
     head = Head(shell, layers, projection, frozenset(untrained), aliases, digest, declares_ties)
     last = layers[projection]
     assert isinstance(last, Linear)
-    if tied and not quantized:
-        last.adopt(backbone.backend.kernels.float_matrix(backbone.embedding.weight, last.bias))
+    if tied and quantization != "int8":
+        last.adopt(float_matrix(backbone.embedding.weight, last.bias, backbone.backend))
     shell(sample)  # This quantizes it.
     return head
 

@@ -15,7 +15,8 @@ from loramux.engine.kernels.stack import NormWeights, Projection
 from loramux.engine.kernels.twins.terms import AdapterTerms
 from loramux.engine.lora.hooks import overridden
 from loramux.engine.lora.table import Run
-from loramux.engine.quant.matrix import Matrix
+from loramux.engine.quant import formats
+from loramux.engine.quant.matrix import Matrix, NarrowMatrix
 
 
 class LayerContext:
@@ -96,16 +97,10 @@ class Linear(nn.Module):
         source = self._pending[0]
         if self._quantization == "nf4" and is_4_bit(source):
             return self.adopt(_nf4().stored(source.weight, self.bias, backend.device))
-        weight = _float_weight(source).to(backend.device, backend.dtype)
-        if self._quantization == "int8":
-            return self.adopt(
-                backend.kernels.int8_matrix(weight, self.bias, sample.reshape(-1, self.in_features))
-            )
-        if self._quantization == "nf4":
-            return self.adopt(_nf4().quantize(weight, self.bias))
-        # A copy, because the checkpoint is a mapped file that someone may overwrite.
-        weight = weight.clone(memory_format=torch.contiguous_format)
-        return self.adopt(backend.kernels.float_matrix(weight, self.bias))
+        if stored := getattr(source, "stored", None):  # from prequantized.py
+            weight = stored["weight"].read().to(backend.device)
+            return self.adopt(backend.kernels.grouped_matrix(weight, self.bias))
+        return self.adopt(make_matrix(_float_weight(source), self.bias, self._quantization, sample, backend))
 
     def adopt(self, matrix: Matrix) -> Matrix:
         self.matrix = matrix
@@ -140,6 +135,27 @@ class NarrowEmbedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight).float()
+
+
+def make_matrix(weight: Tensor, bias: Tensor | None, quantization: str, sample: Tensor, backend: Backend) -> Matrix:
+    """`weight` is [outputs, inputs] in floating point, and `sample` is what the layer gets from ordinary text."""
+    weight = weight.to(backend.device, kept_dtype(weight, quantization, backend))
+    if quantization == "int8":
+        return backend.kernels.int8_matrix(weight, bias, sample.reshape(-1, weight.shape[1]))
+    if quantization == "nf4":
+        return _nf4().quantize(weight, bias)
+    # A copy, because the checkpoint is a mapped file that someone may overwrite.
+    return float_matrix(weight.clone(memory_format=torch.contiguous_format), bias, backend)
+
+
+def float_matrix(weight: Tensor, bias: Tensor | None, backend: Backend) -> Matrix:
+    return (backend.kernels.float_matrix if weight.dtype == backend.dtype else NarrowMatrix)(weight, bias)
+
+
+def kept_dtype(weight: Tensor, quantization: str, backend: Backend) -> torch.dtype:
+    """What a pre-quantized checkpoint left in 16 bits is not widened: its tables can be half of its size."""
+    narrow = quantization in formats.METHODS and weight.itemsize < backend.dtype.itemsize
+    return weight.dtype if narrow else backend.dtype
 
 
 def is_plain_norm(module: nn.Module) -> bool:

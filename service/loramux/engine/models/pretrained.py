@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from loramux.adapters.tokenizer import AdapterTokenizers
+from loramux.engine.models import prequantized
 from loramux.engine.models.checkpoint import Checkpoint
 from loramux.engine.models.families import Shape, decoder_start
 from loramux.engine.models.layers import is_plain_linear
+from loramux.engine.quant import formats
 from loramux.errors import StartupError
 from loramux.model_files import generation
 from loramux.model_files.reading import read_json
@@ -25,9 +27,7 @@ def load_config(checkpoint: Checkpoint, model: str) -> Any:
     saved = read_json(checkpoint.path / "config.json")
     if saved.get("auto_map") and saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise StartupError(f"{model} needs code of its own (`trust_remote_code`), which is never run.")
-    method = (saved.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
-    if method != "bitsandbytes":
-        raise StartupError(f"{model} is quantized with {method}. Serve its float or bitsandbytes checkpoint.")
+    prequantized.check_settings(saved.get("quantization_config") or {}, model)
     return transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
 
 
@@ -35,12 +35,16 @@ def stored_quantization(config: Any) -> str | None:
     stored = getattr(config, "quantization_config", None)
     if not stored:
         return None
+    if stored.get("quant_method") in formats.METHODS:
+        return stored["quant_method"]
     return "nf4" if stored.get("load_in_4bit") else "int8"
 
 
 def load_model(model_class: Any, checkpoint: Checkpoint, config: Any, **options: Any) -> tuple[Any, Any]:
     """The model on the CPU, and transformers' report of the weights that it did not find."""
     config = copy.deepcopy(config)  # Loading changes it.
+    if stored_quantization(config) in formats.METHODS:
+        return prequantized.load_model(model_class, checkpoint, config, **options)
     if stored_quantization(config):
         importlib.import_module("loramux.engine.quant.nf4")  # before transformers imports bitsandbytes
         config.quantization_config["llm_int8_skip_modules"] = _float_layers(model_class, checkpoint, config)

@@ -1,6 +1,6 @@
 """A linear layer's weight and bias, in whatever form they are kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -40,3 +40,20 @@ class FloatMatrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+
+class NarrowMatrix(FloatMatrix):
+    """A weight kept in 16 bits, for inputs in float32."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return multiply_in_blocks(x, len(self.weight), self.weight.__getitem__, self.bias)
+
+
+def multiply_in_blocks(
+    x: Tensor, outputs: int, weights_of: Callable[[slice], Tensor], bias: Tensor | None
+) -> Tensor:
+    """Widens the weights of a few outputs at a time: on a CPU, as many as stay in its cache."""
+    step = max(64, (1 << 18 if x.is_cpu else 1 << 25) // x.shape[-1])
+    parts = [F.linear(x, weights_of(slice(at, at + step)).to(x.dtype)) for at in range(0, outputs, step)]
+    y = torch.cat(parts, dim=-1)
+    return y if bias is None else y.add_(bias)

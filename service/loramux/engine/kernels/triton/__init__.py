@@ -14,11 +14,13 @@ from loramux.engine.kernels.stack import FusedBlocks, Stack
 from loramux.engine.kernels.triton.attention import TritonAttention
 from loramux.engine.kernels.triton.blocks import TritonBlocks
 from loramux.engine.kernels.triton.graphs import Capture
+from loramux.engine.kernels.triton.grouped import TritonGrouped
 from loramux.engine.kernels.triton.int8 import WeightOnlyInt8
 from loramux.engine.kernels.triton.launch import Launcher
 from loramux.engine.kernels.triton.lora import TritonTerms
 from loramux.engine.kernels.twins import Kernels
 from loramux.engine.lora.table import Run
+from loramux.engine.quant.grouped import GroupedWeight
 from loramux.engine.quant.matrix import Matrix
 from loramux.engine.transfer import Inputs
 
@@ -36,6 +38,9 @@ class TritonKernels(Kernels):
 
     def int8_matrix(self, weight: Tensor, bias: Tensor | None, sample: Tensor) -> Matrix:
         return WeightOnlyInt8.quantize(weight, bias)
+
+    def grouped_matrix(self, weight: GroupedWeight, bias: Tensor | None) -> Matrix:
+        return TritonGrouped(weight, bias)
 
     def terms(self, runs: list[Run]) -> TritonTerms:
         return TritonTerms(runs, self._launcher)

@@ -17,6 +17,7 @@ from loramux.engine.batch import Batch, BatchFormat, batch_of_texts
 from loramux.engine.kernels.stack import Block, NormWeights, Projection, Stack
 from loramux.engine.kernels.triton import graphs
 from loramux.engine.kernels.triton.attention import TritonAttention
+from loramux.engine.kernels.triton.grouped import TritonGrouped
 from loramux.engine.kernels.triton.int8 import WeightOnlyInt8
 from loramux.engine.kernels.triton.launch import Capacity, Launcher
 from loramux.engine.kernels.triton.lora import TritonTerms
@@ -121,12 +122,12 @@ def _add_and_normalize(norm: NormWeights | None, terms: TritonTerms, x: Tensor, 
 
 
 def _side_by_side(group: Sequence[Projection]) -> Callable[[Tensor], Tensor]:
-    """One product for layers that take the same input. NF4 matrices cannot be joined, so their outputs are."""
+    """One product for layers that take the same input. Where matrices cannot be joined, their outputs are."""
     assert [one.row for one in group] == list(range(group[0].row, group[0].row + len(group)))
     matrices: list[Any] = [one.matrix for one in group]
     if len(matrices) == 1:
         return matrices[0]
-    for kind in (WeightOnlyInt8, FloatMatrix):
-        if all(type(matrix) is kind for matrix in matrices):
-            return kind.stack(matrices)
+    for kind in (WeightOnlyInt8, FloatMatrix, TritonGrouped):
+        if all(type(matrix) is kind for matrix in matrices) and (joined := kind.stack(matrices)):
+            return joined
     return lambda x: torch.cat([matrix(x) for matrix in matrices], dim=1)

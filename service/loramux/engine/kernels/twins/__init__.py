@@ -8,6 +8,7 @@ from loramux.engine.kernels.stack import FusedBlocks, NormWeights, Stack
 from loramux.engine.kernels.twins.attention import Attention, TorchAttention
 from loramux.engine.kernels.twins.terms import AdapterTerms, normalize
 from loramux.engine.lora.table import Run
+from loramux.engine.quant.grouped import GroupedMatrix, GroupedWeight
 from loramux.engine.quant.int8 import float_columns, torch_int8
 from loramux.engine.quant.matrix import FloatMatrix, Matrix
 from loramux.engine.transfer import Inputs
@@ -29,6 +30,9 @@ class Kernels:
     def int8_matrix(self, weight: Tensor, bias: Tensor | None, sample: Tensor) -> Matrix:
         """`sample` is [rows, inputs] of what the layer gets from ordinary text."""
         return torch_int8(weight, bias, float_columns(sample))
+
+    def grouped_matrix(self, weight: GroupedWeight, bias: Tensor | None) -> Matrix:
+        return GroupedMatrix(weight, bias)
 
     def normalize(self, norm: NormWeights, x: Tensor) -> Tensor:
         return normalize(norm, x, norm.weight, norm.bias)
