@@ -15,13 +15,18 @@ pytestmark = pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 
 def test_float_experts_match_and_are_counted(engines, tmp_path, family):
     engine = engines(family)
-    cases = [Case(engine, TASK, adapter, new_tokens=4) for adapter in (None, make_adapter(engine.model, tmp_path, TASK))]
+    cases = [
+        Case(engine, TASK, adapter, new_tokens=4)
+        for adapter in (None, make_adapter(engine.model, tmp_path, TASK))
+    ]
     check_together(engine, cases, TEXTS[:2])
     expected = sum(parameter.nbytes for parameter in fresh_model(engine.model, TASK).parameters())
     assert engine.engine.info.weight_bytes == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize(("quantization", "bytes_each", "tolerance"), [("int8", 1.7, 0.05), ("nf4", 0.6, 1e-4)])
+@pytest.mark.parametrize(
+    ("quantization", "bytes_each", "tolerance"), [("int8", 1.7, 0.05), ("nf4", 0.6, 1e-4)]
+)
 def test_quantized_experts_match_peft_on_the_same_rounded_weights(
     engines, tmp_path, family, quantization, bytes_each, tolerance
 ):
@@ -43,7 +48,9 @@ def test_quantized_experts_match_peft_on_the_same_rounded_weights(
     weights = sum(one.numel() for name, one in theirs.named_parameters() if ".experts." in name)
     assert weights / 2 < total < weights * bytes_each
     ours_without = sum(one.nbytes for one in ours.parameters())
-    assert total + ours_without < engine.engine.info.weight_bytes < engines(family).engine.info.weight_bytes / 2
+    assert (
+        total + ours_without < engine.engine.info.weight_bytes < engines(family).engine.info.weight_bytes / 2
+    )
     result = engine.ask(TASK, TEXTS[0], digest=engine.upload(adapter), max_new_tokens=4)
     assert generation_error(result, reference, TEXTS[0]) < tolerance
 

@@ -35,17 +35,24 @@ def scheme(targets=("Linear",), **weights):
 
 
 SCHEMES = {
-    **{preset: {preset: ["Linear"]} for preset in ("W4A16", "W4A16_ASYM", "W8A8", "W8A16", "FP8", "FP8_DYNAMIC")},
+    **{
+        preset: {preset: ["Linear"]}
+        for preset in ("W4A16", "W4A16_ASYM", "W8A8", "W8A16", "FP8", "FP8_DYNAMIC")
+    },
     "FP8-blocks": {"a": scheme(num_bits=8, type="float", strategy="block", block_structure=[32, 64])},
-    "act-order": {"a": scheme(num_bits=4, group_size=32, symmetric=False, actorder="group")},
-    "mixed": {"a": scheme(["re:.*mlp"], num_bits=4, group_size=64), "b": scheme(num_bits=8, strategy="channel")},
+    "mixed": {
+        "a": scheme(["re:.*mlp"], num_bits=4, group_size=64),
+        "b": scheme(num_bits=8, strategy="channel"),
+    },
 }
 
 
 def check(quantized, dense, folder, method, dora=False):
     """The bare base and adapters in one batch, and the size."""
     task = "text-generation"
-    config = peft.LoraConfig(r=4, target_modules=r".*(_proj|c_attn|c_fc)", use_dora=dora)
+    has_experts = any(".experts." in key for key in load_file(dense / WEIGHTS))
+    targets = ["q_proj", "v_proj", "o_proj"] if has_experts else "all-linear"
+    config = peft.LoraConfig(r=4, target_modules=targets, use_dora=dora)
     adapters = [None, make_adapter(dense, folder / "lora", task, config=config)]
     with LocalEngine(quantized, quantization="auto") as engine:
         info = engine.engine.info
@@ -108,13 +115,18 @@ def test_an_encoder_in_shards_classifies_and_fills_masks(bases, tmp_path):
         save_tensors(quantized, {key: one for key, one in tensors.items() if shards[key] == shard})
         (quantized / WEIGHTS).rename(quantized / shard)
     with LocalEngine(quantized, quantization="auto") as engine:
-        for task, adapter in {"fill-mask": None, "text-classification": make_adapter(dense, tmp_path / "a")}.items():
+        for task, adapter in {
+            "fill-mask": None,
+            "text-classification": make_adapter(dense, tmp_path / "a"),
+        }.items():
             Case(engine, task, adapter, reference=Reference(dense, task, adapter)).check()
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
 def test_a_setting_that_conflicts_with_the_checkpoint_is_refused(gptq, quantization):
-    with pytest.raises(StartupError, match=f"already quantized with gptq.*`quantization: {quantization}`.*auto"):
+    with pytest.raises(
+        StartupError, match=f"already quantized with gptq.*`quantization: {quantization}`.*auto"
+    ):
         LocalEngine(gptq, quantization=quantization)
 
 
@@ -141,6 +153,7 @@ def compressed(**settings):
         (compressed(kv_cache_scheme={"num_bits": 8}), "`kv_cache_scheme`"),
         (compressed(config_groups={"a": scheme(num_bits=3)}), "`num_bits: 3`"),
         (compressed(config_groups={"a": scheme(num_bits=4, type="float")}), "`num_bits: 4`"),
+        (compressed(config_groups={"a": scheme(group_size=32, actorder="group")}), "actorder"),
         (compressed(config_groups={"a": scheme(codebook=True)}), "codebook"),
     ],
 )
@@ -164,7 +177,9 @@ def test_a_scheme_that_is_not_handled_is_refused_by_name(gptq, settings, named):
 )
 def test_a_layer_that_cannot_be_read_is_refused_by_name(gptq, changes, reason):
     edit_config(gptq, lambda config: config["quantization_config"].pop("meta"))
-    save_tensors(gptq, {key: one for key, one in (load_file(gptq / WEIGHTS) | changes).items() if one is not None})
+    save_tensors(
+        gptq, {key: one for key, one in (load_file(gptq / WEIGHTS) | changes).items() if one is not None}
+    )
     with pytest.raises(StartupError, match=reason):
         LocalEngine(gptq, quantization="auto")
 
@@ -185,8 +200,7 @@ def gptqmodel_python(tmp_path_factory):
         return given
     folder = tmp_path_factory.mktemp("gptqmodel")
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    for packages in ([f"torch=={torch.__version__.partition('+')[0]}"], ["gptqmodel==7.7.0"]):
-        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", "gptqmodel==7.7.0"], check=True)
     return folder / "bin/python"
 
 

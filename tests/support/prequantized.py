@@ -22,7 +22,9 @@ def edit_config(folder, change):
 
 
 def save_tensors(folder, tensors):
-    save_file({key: one.clone().contiguous() for key, one in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+    save_file(
+        {key: one.clone().contiguous() for key, one in tensors.items()}, folder / WEIGHTS, {"format": "pt"}
+    )
 
 
 def in_16_bits(base, dtype="bfloat16"):
@@ -79,10 +81,6 @@ def _calibrate(layer):
     from compressed_tensors.quantization.utils import calculate_qparams
 
     weight, (rows, groups) = layer.weight, (*layer.weight_scale.shape, 1)[:2]
-    if hasattr(layer, "weight_g_idx"):
-        order = torch.randperm(weight.shape[1])
-        layer.weight_g_idx.data[order] = (torch.arange(len(order)) * groups // len(order)).int()
-        weight = weight[:, order]
     tiles = weight.view(rows, len(weight) // rows, groups, -1)
     scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), layer.quantization_scheme.weights)
     layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))

@@ -89,7 +89,9 @@ def keep_quantization(settings: EngineSettings, stored: str, files: list[Path], 
 
 def _require_room(settings: EngineSettings, quantization: str, needed: float, backend: Backend) -> None:
     if needed > (free := free_bytes(settings, backend)):
-        advice = "Choose a smaller model" + (", or quantization nf4" if quantization in ("none", "int8") else "")
+        advice = "Choose a smaller model" + (
+            ", or quantization nf4" if quantization in ("none", "int8") else ""
+        )
         raise StartupError(
             f"Too little memory for {settings.model}: as {quantization} it needs {needed / GIB:.1f} GiB, and "
             f"{max(free, 0) / GIB:.1f} GiB is free on {backend.device.type}. {advice}."

@@ -106,7 +106,8 @@ def test_other_families(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    "form", ["gptq-act-order", *(pytest.param(form, marks=pytest.mark.large) for form in ("gptq-mixed", "awq"))]
+    "form",
+    ["gptq-act-order", *(pytest.param(form, marks=pytest.mark.large) for form in ("gptq-mixed", "awq"))],
 )
 def test_a_pre_quantized_base_matches_peft_on_its_librarys_weights(tmp_path, form):
     task, (quantized, dense) = "text-generation", from_gptqmodel(RECORDED / form, tmp_path)

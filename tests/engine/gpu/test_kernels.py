@@ -203,7 +203,9 @@ def test_grouped_weights_multiply_as_their_equation(name, dtype, code):
     backend = make_backend(name, dtype)
     torch.manual_seed(0)
     # Groups of each block's size, one group, and groups that no block divides.
-    for n, (inputs, size, rows) in enumerate([(300, 128, 1), (75, 32, 17), (131, 131, 16), (50, 12, 2), (64, 32, 257)]):
+    for n, (inputs, size, rows) in enumerate(
+        [(300, 128, 1), (75, 32, 17), (131, 131, 16), (50, 12, 2), (64, 32, 257)]
+    ):
         outputs, groups = 5 if n > 2 else 35, torch.arange(inputs) // size
         groups = groups[torch.randperm(inputs)] if n % 2 else groups
         codes = torch.randint(16 if code is Code.INT4 else 256, (outputs, inputs), dtype=torch.uint8)

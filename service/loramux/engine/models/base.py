@@ -82,7 +82,9 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
     if stored in formats.METHODS:
         quantization = keep_quantization(settings, stored, checkpoint.weight_files, backend)
     else:
-        quantization = choose_quantization(settings, stored, empty, packed and shape is Shape.DECODER, backend)
+        quantization = choose_quantization(
+            settings, stored, empty, packed and shape is Shape.DECODER, backend
+        )
     vocabulary, tokenizers = pretrained.load_tokenizer(checkpoint, config)
 
     model, report = pretrained.load_model(transformers.AutoModel, checkpoint, config)

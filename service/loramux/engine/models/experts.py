@@ -19,7 +19,9 @@ class Experts(nn.Module):
         super().__init__()
         self._quantization, self._backend = quantization, backend
         self._gate = source._apply_gate  # transformers' hook for a family's own gating
-        self._pending = vars(source).pop("stored", None) or {role: getattr(source, role).data for role in _ROLES}
+        self._pending = vars(source).pop("stored", None) or {
+            role: getattr(source, role).data for role in _ROLES
+        }
         for role in _ROLES:
             delattr(source, role)
         # By expert. The outputs of an expert's matrices lie side by side.

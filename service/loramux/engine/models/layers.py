@@ -137,7 +137,9 @@ class NarrowEmbedding(nn.Embedding):
         return F.embedding(input, self.weight).float()
 
 
-def make_matrix(weight: Tensor, bias: Tensor | None, quantization: str, sample: Tensor, backend: Backend) -> Matrix:
+def make_matrix(
+    weight: Tensor, bias: Tensor | None, quantization: str, sample: Tensor, backend: Backend
+) -> Matrix:
     """`weight` is [outputs, inputs] in floating point, and `sample` is what the layer gets from ordinary text."""
     weight = weight.to(backend.device, kept_dtype(weight, quantization, backend))
     if quantization == "int8":

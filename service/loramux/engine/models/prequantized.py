@@ -150,7 +150,11 @@ def _parameters(
             if name in biased:
                 raise _refusal(name, "it is an expert with a bias")
         else:
-            yield f"{name}.weight", layer.shape[:: -1 if name.removeprefix(prefix) in transposed else 1], layer
+            yield (
+                f"{name}.weight",
+                layer.shape[:: -1 if name.removeprefix(prefix) in transposed else 1],
+                layer,
+            )
     for name, count in experts.items():
         roles = _EXPERT_LAYERS[f"{name}.0.w1" in layers]
         for role, parts in roles.items():

@@ -94,7 +94,9 @@ class TritonGrouped(GroupedMatrix):
         }
         if len(forms) > 1:
             return None
-        joined = {name: torch.cat([getattr(one, name) for one in weights]) for name in ("codes", "zeros", "scales")}
+        joined = {
+            name: torch.cat([getattr(one, name) for one in weights]) for name in ("codes", "zeros", "scales")
+        }
         start = 0
         for part in parts:
             own = slice(start, start := start + len(part.bias))

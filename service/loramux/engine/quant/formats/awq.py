@@ -32,7 +32,11 @@ class Reader:
         return words * 8, inputs
 
     def read(self, layer: str, tensors: dict[str, Tensor]) -> GroupedWeight:
-        codes, zeros, scales = _by_output(tensors["qweight"]), _by_output(tensors["qzeros"]), tensors["scales"]
+        codes, zeros, scales = (
+            _by_output(tensors["qweight"]),
+            _by_output(tensors["qzeros"]),
+            tensors["scales"],
+        )
         return GroupedWeight.pack(Code.INT4, codes, zeros, scales.T, codes.shape[1] // len(scales), None)
 
 

@@ -19,7 +19,7 @@ _ANY_LINEAR = nn.Linear(1, 1, device="meta")
 class Reader:
     marker = "weight_scale"
     names = (
-        *("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx"),
+        *("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point"),
         *("input_scale", "input_zero_point"),  # not used, since inputs are not rounded
     )
 
@@ -40,9 +40,12 @@ class Reader:
             require("output_activations", own["output_activations"])
             if weights := own["weights"]:
                 require("type", weights["type"], "int", "float")
-                require("num_bits", weights["num_bits"], *(INTEGER_CODES if weights["type"] == "int" else [8]))
+                require(
+                    "num_bits", weights["num_bits"], *(INTEGER_CODES if weights["type"] == "int" else [8])
+                )
                 require("strategy", weights["strategy"], "tensor", "channel", "group", "block")
-                require("dynamic", weights["dynamic"])
+                for name in ("dynamic", "sub_block_structure"):
+                    require(name, weights.get(name))
                 self._weights |= dict.fromkeys(scheme.targets, weights)
 
     def shape(self, tensors: dict[str, Tensor]) -> tuple[int, int]:
@@ -77,15 +80,15 @@ class Reader:
         rows, columns = {
             "tensor": (outputs, inputs),
             "channel": (1, inputs),
-            "group": (1, weights["group_size"]),
-            "block": weights["block_structure"],
+            "group": (1, weights.get("group_size")),
+            "block": weights.get("block_structure"),
         }[weights["strategy"]]
         if len(scales) != -(-outputs // rows):
             raise StartupError(f"its scales do not fit the {weights['strategy']} strategy")
-        zeros, scales = (one.reshape(scales.shape).repeat_interleave(rows, 0)[:outputs] for one in (zeros, scales))
-        groups = tensors.get("weight_g_idx")
-        unset = groups is None or bool((groups == -1).all())
-        return GroupedWeight.pack(code, codes, zeros, scales, columns, None if unset else groups)
+        zeros, scales = (
+            one.reshape(scales.shape).repeat_interleave(rows, 0)[:outputs] for one in (zeros, scales)
+        )
+        return GroupedWeight.pack(code, codes, zeros, scales, columns, None)
 
     def _scheme_of(self, layer: str) -> dict[str, Any]:
         """Targets may name layers as the model did in memory, so a sole scheme is every quantized layer's."""

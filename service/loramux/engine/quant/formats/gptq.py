@@ -1,4 +1,4 @@
-"""GPTQ, as GPTQModel, AutoGPTQ and Optimum write it. GPTQModel pins another numpy, so it is only the tests' reference.
+"""GPTQ, as GPTQModel, AutoGPTQ and Optimum write it. GPTQModel needs a newer torch, so it is only the tests' reference.
 
 `qweight` is [inputs * bits / 32, outputs] and `qzeros` is [groups, outputs * bits / 32], both of int32 with the first
 code in the lowest bits. `scales` is [groups, outputs], and `g_idx` has each input's group.
