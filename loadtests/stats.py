@@ -96,9 +96,10 @@ def summarize(runs: Sequence[Run]) -> Summary:
     rates = [len(run.answered) / run.seconds for run in runs]
     prompt_rates = [sum(sample.prompt_tokens for sample in run.answered) / run.seconds for run in runs]
     token_rates = [sum(len(sample.token_times) for sample in run.answered) / run.seconds for run in runs]
+    refusals_last = sorted(samples, key=lambda sample: sample.outcome == "refused")
     return Summary(
         outcomes=dict(Counter(sample.outcome for sample in samples)),
-        first_error=next((sample.error for sample in samples if sample.error), ""),
+        first_error=next((sample.error for sample in refusals_last if sample.error), ""),
         requests_per_second=float(np.median(rates)),
         requests_per_second_by_repeat=rates,
         prompt_tokens_per_second=float(np.median(prompt_rates)),

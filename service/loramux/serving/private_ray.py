@@ -30,6 +30,8 @@ def environment(folder: Path) -> dict[str, str]:
         "RAY_raylet_report_resources_period_milliseconds": "1000",
         # Ray would kill replicas whenever other programs fill the machine's memory.
         "RAY_memory_monitor_refresh_ms": "0",
+        # Ray's default of 15 makes replicas yield to every other program, and leaves little room below gateways.
+        "RAY_worker_niceness": "0",
     }
     private = {
         "HOME": str(folder),

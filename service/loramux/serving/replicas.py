@@ -26,6 +26,7 @@ from loramux.store.adapter_store import open_adapter_store
 from loramux.store.catalog import open_catalog
 from loramux.store.releases import Candidate
 
+_ENGINE_NICENESS = 7  # about a fifth of a gateway's share of a core that both want
 _FIND_ENGINES_SECONDS = 1.0
 _KUBELET_SECONDS = 3.0  # for a readiness probe, sent every second, to see the port
 
@@ -63,6 +64,9 @@ class EngineReplica:
             elif os.environ.get(variable) == "1":
                 del os.environ[variable]
         settings = dataclasses.replace(settings, revision=pinned_revision(config, base))
+        # On Linux this lowers only this thread, and the engine's threads that it starts. A gateway on the same cores
+        # then runs first, and still refuses a flood promptly.
+        os.nice(_ENGINE_NICENESS)
         module, _, name = engine.partition(":")
         return getattr(importlib.import_module(module), name)(settings, self._adapter_store.fetch)
 
