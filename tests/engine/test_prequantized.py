@@ -186,7 +186,8 @@ def test_a_layer_that_cannot_be_read_is_refused_by_name(gptq, changes, reason):
 
 def recorded_base(folder):
     """One-signed rows give zero points of 0 and 15, which GPTQ's first convention wraps."""
-    base = tiny_base("llama", folder, num_hidden_layers=1, attention_bias=True, tie_word_embeddings=True)
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4}  # AWQ needs outputs in multiples of 64.
+    base = tiny_base("llama", folder, attention_bias=True, tie_word_embeddings=True, **sizes)
     tensors = load_file(base / WEIGHTS)
     weight = tensors["model.layers.0.self_attn.v_proj.weight"]
     weight[1], weight[6] = weight[1].abs(), -weight[6].abs()
@@ -212,8 +213,9 @@ def test_what_gptqmodel_writes_today(gptqmodel_python, tmp_path, family, forms):
     base = tmp_path / "base"
     recorded_base(base) if family == "llama" else in_16_bits(tiny_base(family, base), "float16")
     command = [gptqmodel_python, RECORDED / "record.py", base, tmp_path / "recorded", *forms]
-    offline = {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
-    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | offline)
+    # With two cores, its default is fewer workers than it needs.
+    settings = {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "GPTQMODEL_CPU_WORKERS": "2"}
+    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     for form in forms:
         pair = from_gptqmodel(tmp_path / "recorded" / form, tmp_path / form, tokenizer)

@@ -77,12 +77,13 @@ class Reader:
             raise StartupError(f"it has codes of {codes.dtype} with zero points of {zeros.dtype}")
 
         # The outputs and the inputs that share a scale.
-        rows, columns = {
+        tiles: dict[str, Any] = {
             "tensor": (outputs, inputs),
             "channel": (1, inputs),
             "group": (1, weights.get("group_size")),
             "block": weights.get("block_structure"),
-        }[weights["strategy"]]
+        }
+        rows, columns = tiles[weights["strategy"]]
         if len(scales) != -(-outputs // rows):
             raise StartupError(f"its scales do not fit the {weights['strategy']} strategy")
         zeros, scales = (
