@@ -82,6 +82,7 @@ def test_compressed_tensors(wide_base, tmp_path, name):
     check(*compress(wide_base, tmp_path, SCHEMES[name]), tmp_path, "compressed-tensors")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["W4A16", "W8A8", "FP8"])
 def test_the_reference_is_what_transformers_dequantizes(wide_base, tmp_path, name):
     quantized, dense = compress(wide_base, tmp_path, SCHEMES[name])
@@ -168,6 +169,7 @@ def test_a_scheme_that_is_not_handled_is_refused_by_name(gptq, settings, named):
     [
         ({f"{LAYER}.qzeros": None}, "q_proj.*no tensor `qzeros`"),
         ({f"{LAYER}.scales": None}, "q_proj"),
+        ({f"{LAYER}.g_idx": torch.zeros(32).int()}, r"q_proj.weight is \[64, 32\]"),
         ({f"{LAYER}.extra": torch.ones(1)}, "q_proj.*a tensor `extra`"),
         ({f"{LAYER}.g_idx": (torch.arange(64) % 3).int()}, "q_proj.*groups of 22"),
         ({f"{LAYER}.qzeros": torch.full((2, 8), -1).int()}, "q_proj.*zero points overflowed"),
@@ -181,6 +183,12 @@ def test_a_layer_that_cannot_be_read_is_refused_by_name(gptq, changes, reason):
         gptq, {key: one for key, one in (load_file(gptq / WEIGHTS) | changes).items() if one is not None}
     )
     with pytest.raises(StartupError, match=reason):
+        LocalEngine(gptq, quantization="auto")
+
+
+def test_the_first_form_of_compressed_tensors_is_refused(gptq):
+    edit_config(gptq, lambda config: config.update(compression_config=config.pop("quantization_config")))
+    with pytest.raises(StartupError, match="`compression_config`"):
         LocalEngine(gptq, quantization="auto")
 
 

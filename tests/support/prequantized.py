@@ -41,7 +41,9 @@ def from_gptqmodel(recorded, folder, tokenizer=None):
     dense = Path(shutil.copytree(quantized, folder / "dense"))
     codes = ("qweight", "qzeros", "scales", "g_idx")
     kept = {key: one for key, one in load_file(quantized / WEIGHTS).items() if not key.endswith(codes)}
-    save_tensors(dense, kept | load_file(recorded / "dequantized.safetensors"))
+    weights = load_file(recorded / "dequantized.safetensors")
+    # GPT-2's layers keep their weights transposed.
+    save_tensors(dense, kept | {key: one.T if ".c_" in key else one for key, one in weights.items()})
     edit_config(dense, lambda config: config.pop("quantization_config"))
     return quantized, dense
 

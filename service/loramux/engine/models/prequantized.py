@@ -59,8 +59,11 @@ class StoredLayer:
             raise _refusal(self.name, str(reason)) from None
 
 
-def check_settings(settings: dict[str, Any], model: str) -> None:
-    """`settings` is the checkpoint's `quantization_config`."""
+def check_settings(saved: dict[str, Any], model: str) -> None:
+    """`saved` is the checkpoint's config.json."""
+    settings = saved.get("quantization_config") or {}
+    if saved.get("compression_config") and not settings:  # transformers would take its codes for weights.
+        raise StartupError(f"{model} has an old `compression_config`. Save it again with compressed-tensors.")
     method = settings.get("quant_method", "bitsandbytes")
     if method in formats.METHODS:
         try:
@@ -74,7 +77,7 @@ def check_settings(settings: dict[str, Any], model: str) -> None:
 
 def load_model(model_class: Any, checkpoint: Checkpoint, config: Any, **options: Any) -> tuple[Any, Any]:
     """As `pretrained.load_model`, but it changes `config`. The model cannot run until it is converted or widened."""
-    reader, dtype = formats.reader_for(config.quantization_config), config.dtype or torch.float32
+    reader = formats.reader_for(config.quantization_config)
     del config.quantization_config
     with torch.device("meta"):
         empty = getattr(model_class, "from_config", model_class)(config)
@@ -83,15 +86,23 @@ def load_model(model_class: Any, checkpoint: Checkpoint, config: Any, **options:
 
     state = _read_tensors(checkpoint)
     layers = _take_layers(state, reader)
+    dtype = config.dtype or transformers.modeling_utils.get_state_dict_dtype(state)
     biased = {name for name in layers if f"{name}.bias" in state and state[f"{name}.bias"].any()}
     stood_for: dict[int, tuple[Tensor, Any]] = {}  # by the stand-in's address, which it keeps from reuse
     for key, shape, stored in _parameters(layers, transposed, prefix, biased):
         state[key] = torch.full((), torch.nan, dtype=dtype).expand(shape)
         stood_for[state[key].data_ptr()] = state[key], stored
 
+    lenient = options.pop("ignore_mismatched_sizes", False)
     model, report = type(empty).from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **options
-    )
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True,
+        **options,
+    )  # fmt: skip
+    if report["mismatched_keys"] and not lenient:
+        key, found_shape, wanted = min(report["mismatched_keys"])
+        raise StartupError(
+            f"The checkpoint's {key} is {list(found_shape)}, and the model's is {list(wanted)}."
+        )
     for name, module in model.named_modules():
         found = {}
         for role, parameter in module.named_parameters(recurse=False):

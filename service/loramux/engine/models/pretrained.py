@@ -27,7 +27,7 @@ def load_config(checkpoint: Checkpoint, model: str) -> Any:
     saved = read_json(checkpoint.path / "config.json")
     if saved.get("auto_map") and saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise StartupError(f"{model} needs code of its own (`trust_remote_code`), which is never run.")
-    prequantized.check_settings(saved.get("quantization_config") or {}, model)
+    prequantized.check_settings(saved, model)
     return transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
 
 
