@@ -45,6 +45,7 @@ SCHEMES = {
         "b": scheme(num_bits=8, strategy="channel"),
     },
 }
+NEAR_REPEATS = ("W4A16_ASYM", "W8A16", "FP8_DYNAMIC")  # of what other tests here cover
 
 
 def check(quantized, dense, folder, method, dora=False):
@@ -77,7 +78,9 @@ def gptq(tmp_path):
     return from_gptqmodel(RECORDED / "gptq", tmp_path)[0]
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.large] * (name in NEAR_REPEATS)) for name in SCHEMES]
+)
 def test_compressed_tensors(wide_base, tmp_path, name):
     check(*compress(wide_base, tmp_path, SCHEMES[name]), tmp_path, "compressed-tensors")
 
@@ -108,6 +111,7 @@ def test_a_quantized_output_layer_keeps_its_codes(wide_base, tmp_path):
     check(*compress(wide_base, tmp_path, SCHEMES["W4A16"], ["re:.*embed"]), tmp_path, "compressed-tensors")
 
 
+@pytest.mark.large
 def test_an_encoder_in_shards_classifies_and_fills_masks(bases, tmp_path):
     quantized, dense = compress(bases("bert"), tmp_path, SCHEMES["W8A8"], ["re:.*embed"])
     tensors = load_file(quantized / WEIGHTS)

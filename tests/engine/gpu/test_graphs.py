@@ -13,6 +13,7 @@ from tests.support.devices import DEVICE
 from tests.support.engines import LocalEngine
 from tests.support.methods import configs
 from tests.support.models import make_adapter, tiny_base
+from tests.support.prequantized import RECORDED, from_gptqmodel
 from tests.support.recording import RecordedGraphs, Recording
 
 pytestmark = [
@@ -75,6 +76,18 @@ def test_a_decode_step_takes_at_most_20_launches_a_layer(
         (launches,) = (recording.launches for recording in recorded.recordings)
     assert launches["_join_splits"] == 1
     assert launches.total() - 1 == expected, launches  # The last norm is the model's, and not a layer's.
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("form", "expected"), [("awq", 18), ("gptq-act-order", 22)])
+def test_a_pre_quantized_layers_launches(tmp_path, monkeypatch, form, expected):
+    base, _ = from_gptqmodel(RECORDED / form, tmp_path)
+    monkeypatch.setattr(
+        graphs, "capacities", lambda _, tokens, __: [graphs.Capacity(1, 1, True)] * bool(tokens)
+    )
+    with RecordedGraphs() as recorded, LocalEngine(base, quantization="auto", **SETTINGS):
+        (launches,) = (recording.launches for recording in recorded.recordings)
+    assert launches.total() - 1 == expected, launches
 
 
 @pytest.mark.parametrize(
