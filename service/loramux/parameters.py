@@ -283,7 +283,7 @@ class GenerationParameters:
     json_schema: dict[str, Any] | None = None  # the answer is JSON that fits it
     min_new_tokens: int | None = None
     no_repeat_ngram_size: int | None = None
-    num_beams: int | None = None  # encoder-decoders only; a stream then comes all at once, at the end
+    num_beams: int | None = None  # a stream then comes all at once, at the end
     length_penalty: float | None = None
     early_stopping: bool | None = None
 

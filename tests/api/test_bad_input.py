@@ -60,7 +60,7 @@ REFUSED = [
     (FILL, {"inputs": MASKED, "parameters": {"top_k": 10**9}}, "`top_k` must be between"),
     (TAG, {"inputs": "a", "parameters": {"aggregation_strategy": "best"}}, "'average' or 'max'"),
     (GENERATE, generating(adapter_id="other"), "`parameters.adapter_id` is not supported."),
-    (GENERATE, generating(num_beams=4), "`num_beams`"),
+    (GENERATE, generating(num_beams=4, do_sample=True), "`num_beams`"),
     (
         GENERATE,
         generating(logit_bias=dict.fromkeys(map(str, range(40_000)), 1)),

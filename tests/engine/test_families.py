@@ -117,7 +117,7 @@ def test_a_bitsandbytes_checkpoint_loads(bases, tmp_path, family, bits):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model_type": "mbart", "classifier_dropout": 0.0}, "encoder-decoders served are"),
+        ({"model_type": "pegasus"}, "encoder-decoders served are"),
         ({"model_type": "vit"}, "not a text-only encoder or decoder"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "trust_remote_code"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized with gptq"),

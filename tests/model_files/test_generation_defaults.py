@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as tf
 
-from loramux.errors import InvalidAdapter, InvalidInput, UnsupportedTask
+from loramux.errors import InvalidAdapter, UnsupportedTask
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter
 from tests.support.reference import Reference
@@ -168,7 +168,7 @@ def test_stop_strings_are_the_default_stop(engines, adapter):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"num_beams": 4},
+        {"num_beams": -4},
         {"top_p": 7},
         {"temperature": "hot"},
         {"eos_token_id": 10**6},
@@ -180,10 +180,10 @@ def test_a_bad_value_is_refused_by_name(engines, adapter, settings):
         engines("llama").upload(adapter(**settings))
 
 
-def test_a_decoder_that_is_set_to_search_beams_says_so(bases, tmp_path):
+def test_a_decoder_that_is_set_to_search_beams_does(plain, bases, tmp_path):
     with LocalEngine(
         write_settings(shutil.copytree(bases("llama"), tmp_path / "base"), num_beams=4)
     ) as engine:
-        with pytest.raises(InvalidInput, match="`num_beams` in the model's"):
-            written(engine)
-        assert written(engine, num_beams=1) == written(engine, temperature=0.0)
+        reference = plain["llama"][1]
+        assert written(engine) == reference.generate_ids(PROMPT, 12, num_beams=4)
+        assert written(engine, num_beams=1) == reference.generate_ids(PROMPT, 12)

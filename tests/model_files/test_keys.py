@@ -35,10 +35,12 @@ def tokenizer_keys():
     names = {tokenization_auto.TOKENIZER_MAPPING_NAMES.get(family) for family in FAMILIES}
     classes = {getattr(tf, name) for name in names - {None, "MistralCommonBackend"}}
     classes |= {tf.PreTrainedTokenizerBase, tf.TokenizersBackend, tf.LlamaTokenizer}
+    classes |= {tf.MBartTokenizer, tf.MBart50Tokenizer, tf.NllbTokenizer}
     keys = set(tf.PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES)
     for each in classes:
         keys |= parameters(each.__init__)
         keys |= looked_up("kwargs|local_kwargs", each.__init__, each.convert_to_native_format)
+    keys |= parameters(tf.MarianTokenizer.__init__)
     loading = tf.PreTrainedTokenizerBase._from_pretrained, tf.PreTrainedTokenizerBase.from_pretrained
     return keys | looked_up("init_kwargs|tokenizer_config", *loading, tf.AutoTokenizer.from_pretrained)
 

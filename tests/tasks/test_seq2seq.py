@@ -152,5 +152,3 @@ def test_a_decoder_takes_the_same_rules_but_no_beams(engines):
     reference = Reference(engine.model, "text-generation")
     assert ids_of(result) == reference.generate_ids(TEXTS[0], 20, sequence_bias=sequence_bias, **options)
     assert len(result.tokens) == 13
-    with pytest.raises(InvalidInput, match="num_beams"):
-        engine.ask("text-generation", TEXTS[0], num_beams=2)

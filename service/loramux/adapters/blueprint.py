@@ -69,6 +69,7 @@ class Blueprint:
     tokenizers: AdapterTokenizers
     labels: tuple[str, ...]  # of its own classifier
     problem_type: str | None
+    inner_text_model: bool  # of a multimodal checkpoint, whose layers have other names there
 
     @property
     def own_heads(self) -> frozenset[str]:

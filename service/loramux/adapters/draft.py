@@ -12,6 +12,7 @@ from loramux.adapters.config import AdapterConfig
 from loramux.errors import InvalidAdapter
 
 NO_LAYER = ""
+_VISION = "vision"  # the place of tensors that are stored and never run
 
 
 class Draft:
@@ -39,7 +40,14 @@ class Draft:
         self._unused: dict[tuple[str, str], tuple[str, Tensor]] = {}
         # A tensor's own name beats an alias.
         for name in sorted(tensors, key=lambda name: name not in aliases):
-            layer, role = keys.split(aliases.get(name, name), self.layers, base.prefix) or (NO_LAYER, name)
+            own_name = keys.in_text_model(name) if base.inner_text_model else name
+            if own_name is None:
+                self.places[name] = _VISION, name
+                continue
+            layer, role = keys.split(aliases.get(name, own_name), self.layers, base.prefix) or (
+                NO_LAYER,
+                name,
+            )
             if (layer, role) in self._unused and self._unused[layer, role][0] not in aliases:
                 raise InvalidAdapter(
                     f"Tensors {name} and {self._unused[layer, role][0]} are for the same place."
@@ -47,6 +55,10 @@ class Draft:
             self.places[name] = layer, role
             self._unused[layer, role] = name, tensors[name]
             self.saved_names[layer] = aliases.get(name, name).removesuffix(f".{role}")
+        if unread := sum(layer == _VISION for layer, _ in self.places.values()):
+            self.notices.append(
+                f"{unread} tensors are for images, which are not served. They change no text."
+            )
 
     @property
     def remaining(self) -> int:

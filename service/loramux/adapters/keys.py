@@ -1,5 +1,6 @@
 """Tensor names, in all the spellings that PEFT and its users have saved."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -54,6 +55,13 @@ def plain_names(
 def _is_shared_original(name: str, tables: Sequence[str]) -> bool:
     """A layer that was saved whole has a frozen original. Only an encoder-decoder's token table still runs."""
     return len(tables) > 1 and any(f".{table}.{ORIGINAL_TABLE}".endswith(f".{name}") for table in tables)
+
+
+def in_text_model(name: str) -> str | None:
+    """A multimodal model's tensor by its name in the text model alone, or None if it is the vision tower's."""
+    if re.match(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.", name):
+        return None
+    return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
 
 
 def split(name: str, layers: Mapping[str, Layer], prefix: str) -> tuple[str, str] | None:

@@ -8,7 +8,7 @@ from loramux.adapters.adapter import Traits
 from loramux.adapters.blueprint import LANGUAGE_MODEL, Blueprint
 from loramux.errors import InvalidAdapter
 from loramux.model_files import generation
-from loramux.model_files.keys import invalid, unsupported
+from loramux.model_files.keys import invalid
 from loramux.model_files.pooling import read_pooling
 from loramux.model_files.reading import read_json
 from loramux.model_files.reranking import read_reranking
@@ -23,7 +23,7 @@ def read_settings(folder: Path, base: Blueprint, model_config: dict[str, Any], t
     """Fills in `traits`. An adapter with a classifier neither writes nor embeds."""
     rows = traits.embedding_rows or base.backbone[base.embeddings[0]].inputs
     if not traits.head and LANGUAGE_MODEL in base.own_heads:
-        traits.generation = _generation(folder, base, rows)
+        traits.generation = _generation(folder, rows)
     ends = traits.generation.get("eos_token_id")
     traits.vocabulary = base.tokenizers.read(
         folder, rows, None if ends is None else frozenset(generation.as_list(ends))
@@ -41,12 +41,10 @@ def read_settings(folder: Path, base: Blueprint, model_config: dict[str, Any], t
             )
 
 
-def _generation(folder: Path, base: Blueprint, rows: int) -> dict[str, Any]:
+def _generation(folder: Path, rows: int) -> dict[str, Any]:
     settings = generation.read_settings(read_json(folder / generation.FILE))
     beams = settings.get("num_beams", 1) > 1
     generation.check_supported(settings, settings.get("do_sample", False), beams)
-    if beams and not base.encoder_decoder:
-        raise unsupported("num_beams", generation.FILE, "Decoders have no beam search.")
     for name in ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"):
         ids = generation.as_list(settings.get(name))
         if len(ids) > _MAX_END_TOKENS or any(id >= rows for id in ids):

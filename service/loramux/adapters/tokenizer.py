@@ -22,6 +22,7 @@ from loramux.errors import InvalidAdapter, InvalidInput
 from loramux.model_files.keys import invalid, unsupported
 from loramux.model_files.reading import read_json, read_text
 from loramux.model_files.tokenizer import KEYS, vocabulary_of
+from loramux.text.marian import MarianVocabulary
 from loramux.text.templates import SandboxedTemplate
 from loramux.text.vocabulary import Vocabulary
 
@@ -65,7 +66,9 @@ class AdapterTokenizers:
         base = own = self._base
         try:
             sources = _template_sources(folder)
-            if any((folder / name).exists() for name in (_WHOLE, _SETTINGS, _ROLES, _ADDED)):
+            if isinstance(base, MarianVocabulary):
+                own = _marian(folder, base)
+            elif any((folder / name).exists() for name in (_WHOLE, _SETTINGS, _ROLES, _ADDED)):
                 _check_tokens(folder, base.tokenizer, embedding_rows)
                 own = vocabulary_of(self._load(folder), base.end_ids, base.chat_template)
                 own.tokenizer = _checked(own.tokenizer, base.tokenizer, embedding_rows)
@@ -123,6 +126,22 @@ def try_template(vocabulary: Vocabulary) -> None:
         except InvalidInput as error:
             if "TemplateError:" not in str(error):  # A template may itself refuse this conversation.
                 raise InvalidAdapter(str(error)) from None
+
+
+def _marian(folder: Path, base: MarianVocabulary) -> Vocabulary:
+    """Its SentencePiece files are not uploaded, so an adapter has the base's tokens, with settings of its own."""
+    settings = read_json(folder / _SETTINGS)
+    KEYS.check(settings, _SETTINGS)
+    listed = (token["content"] for token in (settings.get("added_tokens_decoder") or {}).values())
+    for token in (*listed, *read_json(folder / _ADDED)):
+        if base.tokenizer.token_to_id(token) is None:
+            raise InvalidAdapter(
+                f"The added token {json.dumps(token[:40])} is not supported on a Marian base."
+            )
+    if not (limit := int(settings.get("model_max_length") or base.max_length)) >= 1:
+        raise invalid("model_max_length", limit, _SETTINGS)
+    side = settings.get("truncation_side")
+    return dataclasses.replace(base, max_length=limit, cuts_left=side == "left" if side else base.cuts_left)
 
 
 def _template_sources(folder: Path) -> tuple[str, str] | None:

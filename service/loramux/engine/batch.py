@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loramux.engine import beam_layout
 from loramux.engine.sampling_batch import SamplingBatch, Turn, build_sampling
 from loramux.engine.sequence import Chunk
 from loramux.tasks.work import PromptLogprobs, TopTokens
@@ -55,6 +56,7 @@ class Batch:
     reads: list[Read] = field(default_factory=list)
     sampling: list[SamplingBatch] = field(default_factory=list)
     contexts: dict[int, Context] = field(default_factory=dict)  # by sequence
+    kv_copies: np.ndarray | None = None  # [2, slots]: from and to, all at once and before the step
 
     @property
     def queries(self) -> np.ndarray:
@@ -105,7 +107,7 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
     pages = array("i")
     segments: list[tuple[int, list[int]]] = []
     turns: list[Turn] = []
-    reads, contexts = [], {}
+    reads, contexts, copies = [], {}, []
     for number, chunk in enumerate(chunks):
         sequence, tokens, last = chunk
         work, first, row = sequence.work, sequence.computed, len(ids)
@@ -115,10 +117,16 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
         if form.padded:
             for at, line in enumerate(lines, len(slots)):
                 contexts[at] = Context(sequence.key, line.parent, line.text.tolist(), work.ids)
-        if lines and form.encoder_decoder:
-            ids += [line.text[-1] for line in lines]
-            queries += [1] * len(lines)
-            lengths += [len(line.text) for line in lines]
+        tables = [sequence.pages]
+        if lines and (form.encoder_decoder or (sequence.width > 1 and sequence.has_forked)):
+            if form.page_tokens:
+                beam_ids, tables, own_copies = beam_layout.lay_out(chunk, lines, form.page_tokens)
+                copies.append(own_copies)
+            else:
+                beam_ids, tokens = [[line.text[-1]] for line in lines], 1
+            ids += chain(*beam_ids)
+            queries += [tokens] * len(lines)
+            lengths += [len(lines[0].text) if form.padded else len(sequence.ids)] * len(lines)
             slots += [sequence.adapter_slot] * len(lines)
         else:
             ids += sequence.ids[first : first + tokens]
@@ -126,10 +134,11 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
             lengths.append(first + tokens)
             slots.append(sequence.adapter_slot)
         if lines:
-            turns.append((number, sequence, lines, len(ids) - len(lines)))
+            turns.append((number, sequence, lines, range(row + tokens - 1, len(ids), tokens)))
         if form.page_tokens:
-            pages += sequence.pages
-            page_counts.append(len(sequence.pages))
+            for table in tables:
+                pages += table
+                page_counts.append(len(table))
         if work.type_ids:
             lead = [0] * (len(sequence.ids) - len(work.type_ids))
             segments.append((row, (lead + work.type_ids)[first : first + tokens]))
@@ -143,6 +152,7 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
         ]
         _skip_padding(batch, form.padding_position, prompted)
     batch.reads, batch.contexts = reads, contexts
+    batch.kv_copies = np.concatenate(copies, axis=1) if copies else None
     batch.sampling = build_sampling(turns, form.vocabulary)
     return batch
 

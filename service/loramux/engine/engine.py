@@ -196,7 +196,7 @@ class Engine:
             base.check_graphs()
 
         self._admission = Admission(limits.queued_tokens)
-        self._planner = Planner(base, limits.window, settings)
+        self._planner = Planner(base, limits.window, limits.kv_pages, settings)
         self._adapter_loader = AdapterLoader(
             base, self._planner, fetch, settings.max_rank, limits.adapter_bytes
         )

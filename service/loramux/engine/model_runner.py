@@ -52,8 +52,11 @@ class ModelRunner:
             owners = [adapters[sequence] for sequence in sequences.tolist()]
             head = HeadCall(base.heads[LANGUAGE_MODEL], group.rows, owners, base.backbone.context)
             samplers.append((head, Sampler(group, inputs)))
+        kv_copies = None if batch.kv_copies is None else inputs.add(batch.kv_copies)
         inputs.send()
 
+        if kv_copies is not None:
+            base.backbone.copy_kv(*kv_copies)
         hidden, attention = forward(self._sampled)
         reads = readout(hidden, attention)
         choices = [sampler(head(hidden), self._sampled) for head, sampler in samplers]

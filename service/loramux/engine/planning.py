@@ -4,6 +4,7 @@ import time
 
 from loramux import tasks
 from loramux.adapters.adapter import Traits
+from loramux.engine import beam_layout
 from loramux.engine.models.base import Base
 from loramux.engine.models.families import Shape, pooled_row
 from loramux.engine.sequence import Request, Sequence
@@ -23,8 +24,9 @@ _QUICK_ANSWER_BYTES = 128 << 10
 
 
 class Planner:
-    def __init__(self, base: Base, window: int, settings: EngineSettings) -> None:
+    def __init__(self, base: Base, window: int, kv_pages: int, settings: EngineSettings) -> None:
         self._base, self._window, self._settings = base, window, settings
+        self._kv_pages = kv_pages
         self._own_heads = base.blueprint.own_heads
         self._templates_embeddings = bool(base.pooling and base.pooling.messages)
         config = base.backbone.model.config
@@ -119,6 +121,12 @@ class Planner:
         backbone = self._base.backbone
         if work.state:
             sequence.width, sequence.max_length = work.state.width, len(sequence.ids) + work.state.limit
+        if sequence.width > 1 and self._base.packed:
+            sizes = len(sequence.ids), sequence.max_length, sequence.width, self._settings.kv_page_tokens
+            if beam_layout.pages_needed(*sizes) > self._kv_pages:
+                raise TooLarge(
+                    "The beams would not fit in the KV cache. Lower `num_beams` or `max_new_tokens`."
+                )
         if work.rows is not None:
             sequence.rows = [row + lead for row in work.rows] if lead else work.rows
         elif (row := pooled_row(backbone.model.config, backbone.shape, work.ids, adapter.pad_id)) is None:

@@ -13,8 +13,8 @@ from loramux.tasks.work import Line
 _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy, and dividing by it would overflow.
 
 
-# A sequence that gets a token in this step: its chunk's number, its lines, and the first one's row in the batch.
-Turn = tuple[int, Sequence, Items[Line], int]
+# A sequence that gets a token in this step: its chunk's number, its lines, and their rows in the batch.
+Turn = tuple[int, Sequence, Items[Line], range]
 
 
 class Sparse(NamedTuple):
@@ -61,10 +61,10 @@ def _build_group(turns: list[Turn], size: int, candidates: int) -> SamplingBatch
     masks: dict[int, np.ndarray] = {}
     draws: dict[int, tuple[float, float, int, float, float]] = {}
     alternatives = 0
-    for chunk, sequence, lines, first_row in turns:
+    for chunk, sequence, lines, own_rows in turns:
         chunks.append(chunk)
         widths.append(len(lines))
-        for row, line in enumerate(lines, first_row):
+        for row, line in zip(own_rows, lines, strict=True):
             at, sampling = len(rows), line.sampling
             rows.append(row)
             if sampling.alternatives > alternatives:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
+from loramux.engine import beam_layout
 from loramux.engine.attention.pages import Owner, PagePool, name_pages
 from loramux.engine.lora.pool import AdapterPool
 from loramux.engine.sequence import NO_ADAPTER, Chunk, Sequence
@@ -259,7 +260,7 @@ class PagedScheduler(Scheduler):
                 Chunk(s, 1, True) for s in tenant.running if len(s.ids) - s.computed == 1 and not s.unprepared
             ]
             chunks += decodes
-            tenant.served += len(decodes) / tenant.weight
+            tenant.served += sum([chunk.sequence.width for chunk in decodes]) / tenant.weight
             if len(decodes) < len(tenant.running) and tenant.backlog():
                 prefilling.append(tenant)
         return chunks + self._prefill_chunks(prefilling, max(self._step_tokens - len(chunks), 1))
@@ -279,8 +280,8 @@ class PagedScheduler(Scheduler):
         sequence.published = full
 
     def _name_pages(self, sequence: Sequence) -> int:
-        """Returns how many of its tokens the host has seen."""
-        seen = len(sequence.ids) - sequence.unseen
+        """Returns how many of its tokens the host has seen. Of a beam search, only the prompt is named."""
+        seen = sequence.prompt_length if sequence.width > 1 else len(sequence.ids) - sequence.unseen
         name_pages(sequence.page_names, sequence.request.owner, sequence.ids, seen, self.pool.page_tokens)
         return seen
 
@@ -290,7 +291,8 @@ class PagedScheduler(Scheduler):
         sequence.pages = array("i")
 
     def _pages_needed(self, sequence: Sequence) -> int:
-        return self.pool.pages_for(len(sequence.ids))
+        length, page_tokens = len(sequence.ids), self.pool.page_tokens
+        return beam_layout.pages_needed(sequence.prompt_length, length, sequence.width, page_tokens)
 
     def _outgrown(self, tenant: _Tenant) -> list[Sequence]:
         size = self.pool.page_tokens
@@ -362,8 +364,13 @@ class PagedScheduler(Scheduler):
                 1, int(budget * tenant.weight / sum(other.weight for other in tenants[position:]))
             )
             for sequence in tenant.running:
-                if sequence.remaining > 1 and allowance:
+                if sequence.remaining > 1 and allowance > 0:
                     tokens = min(sequence.remaining, allowance)
+                    if (
+                        sequence.has_forked
+                    ):  # It resumes in two parts: the shared pages, then every tail whole.
+                        shared = beam_layout.tail_start(sequence, self.pool.page_tokens) - sequence.computed
+                        tokens = min(tokens, shared) if shared > 0 else sequence.remaining
                     chunks.append(Chunk(sequence, tokens, tokens == sequence.remaining))
                     allowance -= tokens
                     budget -= tokens

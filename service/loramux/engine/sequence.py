@@ -91,6 +91,17 @@ class Sequence:
         return len(self.ids) - self.computed
 
     @property
+    def prompt_length(self) -> int:
+        """With the adapter's virtual tokens."""
+        adapter = self.request.adapter
+        return len(self.work.ids) + (adapter.traits.virtual_tokens if adapter else 0)
+
+    @property
+    def has_forked(self) -> bool:
+        """Whether it is a beam search past its prompt. `ids` then only counts each beam's tokens."""
+        return self.width > 1 and len(self.ids) > self.prompt_length
+
+    @property
     def reusable(self) -> int:
         """How many leading tokens may come from stored pages: a row that is still to be read must be run."""
         return self.rows[self.rows_read] if self.rows_read < len(self.rows) else len(self.ids) - 1

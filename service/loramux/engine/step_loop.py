@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from loramux.engine import beam_layout
 from loramux.engine.batch import Batch, BatchFormat, StepOutput, build_batch, rows_due
 from loramux.engine.model_runner import ModelRunner, RunningStep
 from loramux.engine.scheduler import Scheduler
@@ -128,9 +129,18 @@ class StepLoop:
         if len(chunks) == 1:
             self._fail(chunks[0].sequence, launched)
             return
+        chunks = [self._again(chunk) for chunk in chunks]
         for half in (chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]):
             if half := [chunk for chunk in half if not chunk.sequence.finished]:
                 self._complete(half, self._launch(half))
+
+    def _again(self, chunk: Chunk) -> Chunk:
+        """The failed step may or may not have copied a beam's tail, so that is computed afresh."""
+        sequence, page_tokens = chunk.sequence, self._form.page_tokens
+        if not (page_tokens and chunk.last and sequence.has_forked):
+            return chunk
+        sequence.computed = max(beam_layout.tail_start(sequence, page_tokens), sequence.preset)
+        return Chunk(sequence, sequence.remaining, True)
 
     def _record(self, launched: _Launched) -> None:
         chunks, batch, output = launched.chunks, launched.batch, launched.running.wait()

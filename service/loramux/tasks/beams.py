@@ -7,7 +7,7 @@ import numpy as np
 
 from loramux.tasks.decoding import Decoding
 from loramux.tasks.sequence_state import SequenceState
-from loramux.tasks.work import IMPOSSIBLE, Choice, Line, NewToken
+from loramux.tasks.work import IMPOSSIBLE, Choice, GenerationState, Line, NewToken
 
 
 class _Beam(NamedTuple):
@@ -98,3 +98,10 @@ class BeamSearch:
             if not state.done:  # A stop string may end it early.
                 written.append((index, state.add(Choice(id, logprob), None), state.result))
         return written
+
+
+def searching(
+    decoding: Decoding, ignore_eos: bool, lead: list[int], states: list[SequenceState]
+) -> list[GenerationState]:
+    """What to run: each sequence by itself, or one beam search for them all."""
+    return [BeamSearch(decoding, ignore_eos, lead, states)] if decoding.beams > 1 else list(states)

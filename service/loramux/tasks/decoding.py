@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from loramux.errors import InvalidInput, InvalidModelFile, UnsupportedTask
-from loramux.model_files.generation import FILE, Settings, as_list, check_supported
+from loramux.model_files.generation import Settings, as_list, check_supported
 from loramux.parameters import MAX_BEAMS, Chat, GenerationParameters
 from loramux.tasks.grammar import Grammar
 from loramux.tasks.inputs import check_ids
@@ -52,14 +52,15 @@ def choose_decoding(
     elif samples is None:
         samples = settings.get("do_sample", parameters.samples_by_default)
     temperature = chosen("temperature", 1.0) if samples else 0.0
-    beams = _beams(parameters, settings, model, bool(temperature))
+    has_tools = bool(chat and chat.tools)
+    beams = _beams(parameters, settings, bool(temperature), has_tools)
     try:
         check_supported(settings, bool(temperature), beams > 1)
     except InvalidModelFile as reason:
         raise UnsupportedTask(str(reason)) from None
 
     rules, suppressed = Rules(limit, model.vocabulary.end_ids), list[int]()
-    if parameters.json_schema is None and not (chat and chat.tools):
+    if parameters.json_schema is None and not has_tools:
         rules, suppressed = _rules(parameters, settings, model, lead, limit)
     elif parameters.min_new_tokens or parameters.no_repeat_ngram_size:
         raise InvalidInput(
@@ -93,32 +94,21 @@ def choose_decoding(
     )
 
 
-def _beams(parameters: GenerationParameters, settings: Settings, model: TaskModel, samples: bool) -> int:
+def _beams(parameters: GenerationParameters, settings: Settings, samples: bool, has_tools: bool) -> int:
     """A request that conflicts with the checkpoint's default beam search gets one beam."""
     beams = parameters.num_beams or min(settings.get("num_beams") or 1, MAX_BEAMS)
     conflicts = {
         "sampling": samples,
-        "a JSON schema": parameters.json_schema is not None,
+        "a JSON schema or tools": parameters.json_schema is not None or has_tools,
         "`stop_token_ids`": parameters.stop_token_ids,
         "alternative tokens": parameters.top_logprobs,
+        "the prompt's log-probabilities": parameters.prompt_logprobs,
         "more sequences than beams": parameters.num_return_sequences > beams,
     }
     conflict = next((name for name, asked in conflicts.items() if asked), None)
-    if (parameters.num_beams or 1) > 1:
-        if not model.encoder_decoder:
-            raise InvalidInput(
-                "`num_beams` is for encoder-decoders. This model decodes greedily, or samples."
-            )
-        if conflict:
-            raise InvalidInput(f"Beam search cannot be combined with {conflict}. Leave out `num_beams`.")
-    if conflict or model.encoder_decoder:
-        return 1 if conflict else beams
-    if beams > 1 and parameters.do_sample is None and parameters.temperature is None:
-        raise InvalidInput(
-            f"`num_beams` in the model's {FILE} asks for beam search, which decoders do not have. "
-            "Set `temperature`, or set `num_beams` to 1."
-        )
-    return 1
+    if conflict and (parameters.num_beams or 1) > 1:
+        raise InvalidInput(f"Beam search cannot be combined with {conflict}. Leave out `num_beams`.")
+    return 1 if conflict else beams
 
 
 def _rules(

@@ -6,11 +6,11 @@ from loramux.adapters.blueprint import LANGUAGE_MODEL
 from loramux.errors import InvalidInput
 from loramux.model_files.generation import Settings
 from loramux.parameters import GenerationParameters, Seq2SeqParameters
-from loramux.tasks.beams import BeamSearch
+from loramux.tasks.beams import searching
 from loramux.tasks.decoding import choose_decoding
 from loramux.tasks.inputs import check_text, encode, fit, need_for
 from loramux.tasks.sequence_state import affordable_tokens, make_states
-from loramux.tasks.work import GenerationState, Pass, Plan, TaskModel
+from loramux.tasks.work import Pass, Plan, TaskModel
 
 
 def serves_task(model: TaskModel, task: str) -> bool:
@@ -21,15 +21,23 @@ def serves_task(model: TaskModel, task: str) -> bool:
     return model.adapted or not named or any(name.startswith(task) for name in named)
 
 
-def plan_text(text: Any, parameters: Seq2SeqParameters, model: TaskModel, settings: Settings) -> Plan:
+def plan_text(
+    text: Any,
+    parameters: Seq2SeqParameters,
+    model: TaskModel,
+    settings: Settings,
+    language: int | None = None,
+) -> Plan:
+    """`language` is the id of the source's code, for a model that is told it."""
     check_text(text, model)  # A prefix must not hide an empty text.
     prefix = (settings.get("prefix") or "") if parameters.prefix is None else parameters.prefix
     need = need_for(parameters.truncation, model)
     ids = encode(text if text.startswith(prefix) else prefix + text, model, need).ids
-    return plan_ids(
-        fit([ids], model, "only_first" if parameters.truncation else None).ids,
-        parameters.generation, model, settings,
-    )  # fmt: skip
+    framed, _, (start,) = fit([ids], model, "only_first" if parameters.truncation else None)
+    if language is not None and (languages := model.vocabulary.languages):
+        code = languages.framed_id  # It is before the text, or else the last token.
+        framed[framed.index(code) if code in framed[:start] else -1] = language
+    return plan_ids(framed, parameters.generation, model, settings)
 
 
 def plan_ids(
@@ -40,9 +48,7 @@ def plan_ids(
     lead = [settings["decoder_start_token_id"]]
     decoding = choose_decoding(parameters, settings, model, len(lead), _limit(parameters, settings, model))
     sequences = make_states(source, lead, decoding, parameters, model)
-    states: list[GenerationState] = list(sequences)
-    if decoding.beams > 1:
-        states = [BeamSearch(decoding, parameters.ignore_eos, lead, sequences)]
+    states = searching(decoding, parameters.ignore_eos, lead, sequences)
     passes = [Pass(source, LANGUAGE_MODEL, (), state=state) for state in states]
     return Plan(passes, lambda _: [sequence.result for sequence in sequences], prompt_tokens=len(source))
 

@@ -8,6 +8,7 @@ from loramux.jobs import Generation
 from loramux.model_files.generation import Settings
 from loramux.parameters import Chat, GenerationParameters
 from loramux.tasks import seq2seq
+from loramux.tasks.beams import searching
 from loramux.tasks.chat import render_chat, reply_shape
 from loramux.tasks.decoding import choose_decoding
 from loramux.tasks.inputs import Need, encode, token_ids, too_long
@@ -43,13 +44,12 @@ def plan(item: Any, parameters: GenerationParameters, model: TaskModel) -> Plan:
     states = make_states(prompt, prompt, decoding, parameters, model)
 
     def finish(reads: list[Any]) -> list[Generation]:
-        return [
-            state.result or state.finish("length", read) for state, read in zip(states, reads, strict=True)
-        ]
+        return [state.result or state.finish("length", reads[index]) for index, state in enumerate(states)]
 
     rows = range(len(prompt) - 1 if parameters.prompt_logprobs else 0)
     reduce = PromptLogprobs(parameters.top_logprobs)
-    passes = [Pass(prompt, LANGUAGE_MODEL, rows, reduce=reduce, state=w if limit else None) for w in states]
+    running = searching(decoding, parameters.ignore_eos, prompt, states) if limit else [None] * len(states)
+    passes = [Pass(prompt, LANGUAGE_MODEL, rows, reduce=reduce, state=state) for state in running]
     return Plan(passes, finish, prompt_tokens=len(prompt))
 
 

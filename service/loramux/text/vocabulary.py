@@ -11,6 +11,7 @@ from tokenizers import Encoding, Tokenizer, normalizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from loramux.errors import InvalidInput
+from loramux.text.languages import Languages
 from loramux.text.templates import ChatTemplate
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -37,6 +38,7 @@ class Vocabulary:
     cuts_left: bool = False  # truncation keeps a text's end
     has_type_ids: bool = True  # the model is told which of a pair's texts each token is from
     control_tokens: frozenset[str] = frozenset()  # what transformers would not read as tokens in a message
+    languages: Languages | None = None
     response_template: Any = None  # as in tokenizer_config.json
     call_format: Any = field(
         default=None, init=False, repr=False, compare=False
@@ -51,6 +53,9 @@ class Vocabulary:
             raise InvalidInput(
                 f"The text has a lone surrogate at character {error.start}, so it is not valid Unicode."
             ) from None
+        return self._encode(text)
+
+    def _encode(self, text: str) -> Encoding:
         if len(text) > _LONG_TEXT_CHARACTERS:  # Only the batch form releases the GIL.
             return self.tokenizer.encode_batch([text], add_special_tokens=False)[0]
         return self.tokenizer.encode(text, add_special_tokens=False)

@@ -975,7 +975,7 @@ class GenerationParameters(_message.Message):
     no_repeat_ngram_size: _builtins.int
     """No run of this many tokens comes twice. Zero turns it off."""
     num_beams: _builtins.int
-    """Beam search, on encoder-decoders. A stream then comes all at once, at the end."""
+    """Beam search. A stream then comes all at once, at the end."""
     length_penalty: _builtins.float
     """A beam's score is divided by its length to this power."""
     early_stopping: _builtins.bool
@@ -1513,7 +1513,7 @@ class TranslateRequest(_message.Message):
     prefix: _builtins.str
     """Goes before each text. Default the checkpoint's own for the task; set and empty is none."""
     src_lang: _builtins.str
-    """With `tgt_lang`, picks among the checkpoint's language pairs, such as "en" and "de"."""
+    """With `tgt_lang`, the languages by the checkpoint's codes, such as "en" for T5 or "eng_Latn" for NLLB."""
     tgt_lang: _builtins.str
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...

@@ -48,7 +48,7 @@ class DecodingOptions(SamplingOptions):
     no_repeat_ngram_size: Int32 | None = None
     """No run of this many tokens comes twice. 0 turns it off."""
     num_beams: Int32 | None = None
-    """Beam search, on encoder-decoders. Default the checkpoint's own."""
+    """Beam search. Default the checkpoint's own."""
     length_penalty: float | None = None
     """A beam's score is divided by its length to this power."""
     early_stopping: bool | None = None
@@ -107,7 +107,7 @@ class Seq2SeqOptions(GenerateParameters):
 
 class TranslationOptions(Seq2SeqOptions):
     src_lang: str | None = None
-    """With `tgt_lang`, picks among the checkpoint's language pairs, such as `en` and `de`."""
+    """With `tgt_lang`, the languages by the checkpoint's codes, such as `en` for T5 or `eng_Latn` for NLLB."""
     tgt_lang: str | None = None
 
 

@@ -12,7 +12,8 @@ def obvious_task(model: ModelDescription, advice: str) -> str:
     if model.kind == "base" and model.info is None:
         raise Unavailable(f"`{model.id}` is still loading. Try again shortly.")
     tasks = [task for task in model.tasks if task not in _SIDE_TASKS]
-    tasks = [task for task in tasks if task != "feature-extraction"] or tasks
+    for general in ("feature-extraction", "text-generation"):
+        tasks = [task for task in tasks if task != general] or tasks
     if len(tasks) != 1:
         raise InvalidInput(
             f"`{model.id}` has no one obvious task: it serves {', '.join(model.tasks)}. {advice}"

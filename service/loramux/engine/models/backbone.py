@@ -63,6 +63,10 @@ class Backbone:
         """`adapters` has each sequence's. This must be the first to add to the step's inputs."""
         raise NotImplementedError
 
+    def copy_kv(self, sources: Tensor, targets: Tensor) -> None:
+        """Copies keys and values between slots of the paged KV cache."""
+        raise NotImplementedError
+
     def release(self) -> None:
         """Lets go of what is kept from one step to the next."""
 

@@ -11,7 +11,7 @@ from loramux.adapters import blueprint as kinds
 from loramux.adapters.blueprint import Blueprint, HeadPlan
 from loramux.engine.backend import Backend, choose_backend
 from loramux.engine.batch import BatchFormat
-from loramux.engine.models import families, pretrained
+from loramux.engine.models import families, multimodal, pretrained
 from loramux.engine.models.backbone import Backbone
 from loramux.engine.models.blocks import PACKED_FAMILIES
 from loramux.engine.models.checkpoint import Checkpoint
@@ -29,6 +29,8 @@ from loramux.model_files.pooling import Pooling, read_pooling
 from loramux.model_files.reranking import Reranking, read_reranking
 
 logger = logging.getLogger(__name__)
+
+_MARIANS_POSITIONS = ("encoder.embed_positions.", "decoder.embed_positions.")  # sinusoids, computed at load
 
 
 @dataclass
@@ -82,18 +84,26 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
     vocabulary, tokenizers = pretrained.load_tokenizer(checkpoint, config)
 
     model, report = pretrained.load_model(transformers.AutoModel, checkpoint, config)
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+    unsaved = ("pooler.", *(_MARIANS_POSITIONS if config.model_type == "marian" else ()))
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unsaved)):
         raise StartupError(f"{settings.model} lacks {len(missing)} of its weights, such as {missing[0]}.")
     if getattr(model, "pooler", None) is not None:
         model.pooler = None  # It runs with the heads, on pooled rows only.
     digest = kinds.table_digest(model.get_input_embeddings().weight)
     backbone = (PackedBackbone if packed else PaddedBackbone)(model, shape, quantization, backend)
 
-    window = families.window_of(config, vocabulary.max_length, backbone.padding_position)
+    window = families.window_of(config, vocabulary.max_length, backbone.padding_position, packed)
     text = vocabulary.encode(SAMPLE_TEXT).ids[: min(window, 1024) - vocabulary.frame_size()]
-    sample = backbone.calibrate(vocabulary.frame(text).ids)
     short_texts = [vocabulary.frame(text[:length]).ids for length in (7, 12, 9)]
-    _require_close(backbone.prepare(short_texts), settings.model, quantization, backend)
+    try:
+        sample = backbone.calibrate(vocabulary.frame(text).ids)
+        error = backbone.prepare(short_texts)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as cause:
+        raise StartupError(
+            f"{settings.model} is a {config.model_type} model, which is not served: its layers do not run quantized "
+            f"and in a shared batch ({type(cause).__name__})."
+        ) from cause
+    _require_close(error, settings.model, quantization, backend)
 
     heads = load_heads(checkpoint, config, backbone, quantization, sample, short_texts[0])
     table = backbone.embedding.weight
@@ -103,7 +113,9 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
     digests = dict.fromkeys(embeddings, digest) | {
         head.projection: head.table_digest for head in heads.values() if head.table_digest
     }
-    takes_prompt = packed or shape is Shape.ENCODER_DECODER
+    takes_prompt = packed or (
+        shape is Shape.ENCODER_DECODER and config.model_type not in families.TRANSLATION_FAMILIES
+    )
     blueprint = Blueprint(
         name=settings.model,
         prefix=f"{model.base_model_prefix}.",
@@ -121,6 +133,7 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
         tokenizers=tokenizers,
         labels=tuple(str(config.id2label[index]) for index in range(config.num_labels)),
         problem_type=config.problem_type,
+        inner_text_model=multimodal.is_inner(config),
     )
     pooling = _pooling(checkpoint, blueprint, shape)
     reranking = read_reranking(checkpoint.path) or Reranking()

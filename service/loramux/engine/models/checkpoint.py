@@ -13,7 +13,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from loramux.errors import StartupError
 
-_SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*_Dense/model.safetensors"]
+_SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*_Dense/model.safetensors"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "original/*"]
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 

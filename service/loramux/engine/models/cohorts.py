@@ -1,6 +1,7 @@
 """Steps of a padded family. Generations of similar length form a cohort, which they join and leave at any step."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch import Tensor
 from loramux.engine.batch import Batch, Context
 from loramux.engine.lora.table import FlatAdapter
 from loramux.engine.models.backbone import Forward
+from loramux.engine.models.families import short_rope_window
 from loramux.engine.models.padded import PaddedModel, Row
 from loramux.engine.models.padded_cache import PaddedCache
 
@@ -32,6 +34,9 @@ class _Member(NamedTuple):
     contexts: list[Context]  # for each beam; none if it generates nothing
     ids: list[int]  # the first beam's, in this step
     segment_ids: list[int]
+    # Longrope chooses its angles by a pass's longest row. So rows past its short window run apart from the others,
+    # and one that grows past it is computed again, as in transformers.
+    long_rope: bool
 
     @property
     def length(self) -> int:
@@ -52,12 +57,16 @@ class PaddedBackbone(PaddedModel):
 
     _cohorts: tuple[_Cohort, ...] = ()
 
+    @functools.cached_property
+    def _short_window(self) -> float:
+        return short_rope_window(self.model.config) or math.inf
+
     def release(self) -> None:
         self._cohorts = ()
 
     def plan(self, batch: Batch, adapters: list[FlatAdapter | None]) -> Forward:
         self._check_segments(batch)
-        return functools.partial(self._forward, list(_members(batch, adapters)))
+        return functools.partial(self._forward, list(_members(batch, adapters, self._short_window)))
 
     def _forward(self, members: list[_Member], previous: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
         earlier, self._cohorts = self._cohorts, ()
@@ -91,7 +100,10 @@ class PaddedBackbone(PaddedModel):
         first = 0
         for before in cohort.members:
             now = pending.get(before.contexts[0].key)
-            if now and len(now.ids) == 1 and len(now.contexts[0].ids) == len(before.contexts[0].ids) + 1:
+            goes_on = (
+                now and len(now.ids) == 1 and len(now.contexts[0].ids) == len(before.contexts[0].ids) + 1
+            )
+            if now and goes_on and now.long_rope == before.long_rope:
                 members.append(pending.pop(before.contexts[0].key))
                 parents += [first + beam.parent for beam in now.contexts]
                 # Beams share their source, so its rows need not follow them.
@@ -104,12 +116,12 @@ class PaddedBackbone(PaddedModel):
         return bool(members)
 
     def _batches(self, members: list[_Member]) -> Iterator[tuple[FlatAdapter | None, list[_Member]]]:
-        alike: dict[tuple[FlatAdapter | None, bool, object], list[_Member]] = defaultdict(list)
+        alike: dict[tuple[FlatAdapter | None, bool, bool, object], list[_Member]] = defaultdict(list)
         for member in sorted(members, key=lambda member: member.length):
             adapter, contexts = member.adapter, member.contexts
             # Padding between a tuned prefix and its row would change their distance.
             prefixed = (adapter, len(contexts[0].ids)) if adapter and adapter.spec.prefix else None
-            alike[self.lane(adapter), bool(contexts), prefixed].append(member)
+            alike[self.lane(adapter), bool(contexts), member.long_rope, prefixed].append(member)
         for (lane, *_), group in alike.items():
             batch: list[_Member] = []
             tokens = 0
@@ -122,7 +134,7 @@ class PaddedBackbone(PaddedModel):
             yield lane, batch
 
 
-def _members(batch: Batch, adapters: list[FlatAdapter | None]) -> Iterator[_Member]:
+def _members(batch: Batch, adapters: list[FlatAdapter | None], short_window: float) -> Iterator[_Member]:
     edges, contexts = batch.query_starts.tolist(), batch.contexts
     for _, group in groupby(range(len(adapters)), lambda n: contexts[n].key if n in contexts else ~n):
         beams = list(group)
@@ -130,7 +142,8 @@ def _members(batch: Batch, adapters: list[FlatAdapter | None]) -> Iterator[_Memb
         ids, segment_ids = (
             x[edges[first] : edges[first + 1]].tolist() for x in (batch.token_ids, batch.segment_ids)
         )
-        yield _Member(first, adapters[first], [contexts[n] for n in beams if n in contexts], ids, segment_ids)
+        own = [contexts[n] for n in beams if n in contexts]
+        yield _Member(first, adapters[first], own, ids, segment_ids, batch.lengths[first] > short_window)
 
 
 def _split(members: list[_Member], outputs: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -145,7 +158,8 @@ def _absorb(cohort: _Cohort, other: _Cohort) -> bool:
     pairs = list(zip(cohort.caches, other.caches, strict=True))
     padded = sum(max(a.mask.shape[1], b.mask.shape[1]) * (len(a.mask) + len(b.mask)) for a, b in pairs)
     tokens = sum(np.count_nonzero(cache.mask) for pair in pairs for cache in pair)
-    if cohort.lane is not other.lane or not worth_padding(padded, int(tokens)):
+    alike = cohort.lane is other.lane and cohort.members[0].long_rope == other.members[0].long_rope
+    if not alike or not worth_padding(padded, int(tokens)):
         return False
     for cache, joining in pairs:
         cache.join(joining)

@@ -9,7 +9,8 @@ import transformers
 from loramux.errors import StartupError
 
 # Other encoder-decoders need language codes or decoding rules of their own, and would answer wrongly without them.
-ENCODER_DECODER_FAMILIES = ("t5", "mt5", "bart")
+ENCODER_DECODER_FAMILIES = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")  # The last is NLLB's.
+TRANSLATION_FAMILIES = ("marian", "m2m_100")  # They do nothing else.
 _USUAL_WINDOW = 512  # for a family with relative positions that states no limit
 
 
@@ -29,19 +30,25 @@ def shape_of(config: Any, model: str) -> Shape:
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return Shape.ENCODER
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is config:
+        if not hasattr(config, "num_attention_heads"):
+            raise StartupError(f"{model} is a {family} model, and decoders with no attention are not served.")
         return Shape.DECODER
     raise StartupError(f"{model} is a {family} model, which is not a text-only encoder or decoder.")
 
 
-def window_of(config: Any, tokenizer_limit: int, padding_position: int | None) -> int:
+def window_of(config: Any, tokenizer_limit: int, padding_position: int | None, packed: bool) -> int:
     window = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", None)
     if window is None or window < 0:
         return tokenizer_limit if tokenizer_limit < 1 << 24 else _USUAL_WINDOW
-    rope = getattr(config, "rope_parameters", None) or {}
-    # Past this length, the longest sequence would change its neighbours' angles.
-    if rope.get("rope_type") == "longrope":
-        window = rope.get("original_max_position_embeddings", window)
+    if packed:  # Its KV pages and its prefix cache hold one set of angles.
+        window = short_rope_window(config) or window
     return int(window if padding_position is None else window - padding_position - 1)
+
+
+def short_rope_window(config: Any) -> int | None:
+    """With longrope, a sequence that is longer than this has other rotary angles at all of its positions."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def kv_shape_of(config: Any) -> tuple[int, int, int]:

@@ -132,7 +132,9 @@ def load_heads(
     for kind, classes in _MODEL_CLASSES[backbone.shape].items():
         # Training a classifier leaves a tied vocabulary head in place, but no longer fit for the backbone.
         stale = kind not in kinds.CLASSIFIERS and any(_made_for(config, other) for other in kinds.CLASSIFIERS)
-        if type(config) in classes and not stale:
+        # mBART's classifier starts its decoder with the text's last token, and the padded path does not.
+        unserved = config.model_type == "mbart" and kind in kinds.CLASSIFIERS
+        if type(config) in classes and not (stale or unserved):
             try:
                 head = _load_head(kind, config, checkpoint, backbone, quantization, sample, ids)
             except (_Unfaithful, AttributeError, IndexError, TypeError) as error:

@@ -71,6 +71,11 @@ class PackedBackbone(Backbone):
         if self._fused:
             self._fused.attach(kv_cache, max_tokens, max_sequences)
 
+    def copy_kv(self, sources: Tensor, targets: Tensor) -> None:
+        assert self._kv_cache
+        for layer in self._kv_cache.tensor:  # one at a time, to bound the temporary
+            layer.index_copy_(1, targets, layer.index_select(1, sources))
+
     def plan(self, batch: Batch, adapters: list[FlatAdapter | None]) -> Forward:
         self._check_segments(batch)
         watches = {read.sequence: read.attention[:2] for read in batch.reads if read.attention}

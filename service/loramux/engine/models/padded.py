@@ -28,6 +28,15 @@ class PaddedModel(Backbone):
     # Layers whose input has no row for each sequence, such as those that DeBERTa gives its relative positions.
     _unbatched: frozenset[str] = frozenset()
 
+    def calibrate(self, ids: list[int]) -> Tensor:
+        for table in self.model.modules():
+            if hasattr(
+                table, "make_weights"
+            ):  # NLLB's positions are a buffer, which has the checkpoint's type.
+                table.weights = table.weights.to(self.backend.dtype)
+                table.make_weights(len(table.weights), table.embedding_dim, table.padding_idx)
+        return super().calibrate(ids)
+
     def lane(self, adapter: FlatAdapter | None) -> FlatAdapter | None:
         """Sequences share a batch if their lanes are the same: None, or an adapter that must run alone."""
         return adapter if adapter and any(self._changes(adapter, name) for name in self._unbatched) else None
@@ -52,7 +61,7 @@ class PaddedModel(Backbone):
         """
         adapter = rows[0].adapter
         prefix = adapter.read(adapter.spec.prefix) if adapter and adapter.spec.prefix else None
-        own = PaddedCache.starting_with(prefix, len(rows))
+        own = PaddedCache.starting_with(prefix, len(rows), self.model.config)
         if self.shape is Shape.DECODER:
             return [own], self.write(rows, [own])
         prompts = [a.read(a.spec.prompt) if a and a.spec.prompt else None for _, a, _ in rows]
@@ -62,14 +71,15 @@ class PaddedModel(Backbone):
                 for p, source in zip(prompts, sources, strict=True)
             ]
         )
-        with self._adapted(rows):
-            embeddings = self.model.encoder.embed_tokens(ids)
+
+        def add_prompts(_: nn.Module, args: Any, embeddings: Tensor) -> None:
             for own_embeddings, prompt in zip(embeddings, prompts, strict=True):
                 if prompt is not None:
                     own_embeddings[: len(prompt)] = prompt
-            encoded = self.model.encoder(
-                inputs_embeds=embeddings, attention_mask=self.backend.inputs.integers(mask)
-            )[0]
+
+        encoder = self.model.encoder
+        with self._adapted(rows), encoder.embed_tokens.register_forward_hook(add_prompts):
+            encoded = encoder(input_ids=ids, attention_mask=self.backend.inputs.integers(mask))[0]
         caches = [own, PaddedCache(mask)]
         return caches, self.write(rows, caches, encoded)
 
@@ -97,8 +107,8 @@ class PaddedModel(Backbone):
                     encoded = ids.new_empty((*source.mask.shape, 0), dtype=self.backend.dtype)
                 inputs["encoder_hidden_states"] = encoded
                 inputs["encoder_attention_mask"] = self.backend.inputs.integers(source.mask)
-                if table := getattr(decoder, "embed_positions", None):  # BART takes no positions by row.
-                    placed = F.embedding(positions + table.offset, table.weight)
+                if table := getattr(decoder, "embed_positions", None):  # It takes no positions by row.
+                    placed = _position_embeddings(table, positions, ids)
                     stack.enter_context(table.register_forward_hook(lambda *_: placed))
             elif "position_ids" in self._keywords:
                 inputs["position_ids"] = positions
@@ -140,7 +150,9 @@ class PaddedModel(Backbone):
         unbatched = set()
 
         def note(name: str, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            plain[name] = plain.get(name, True) and len(args) == 1 and not keywords
+            plain[name] = (
+                plain.get(name, True) and len(args) == 1 and not keywords and torch.is_tensor(args[0])
+            )
             if plain[name] and (args[0].ndim < 2 or len(args[0]) != len(rows)):
                 unbatched.add(name)
 
@@ -186,3 +198,10 @@ class PaddedModel(Backbone):
         table = np.full(mask.shape, (self.padding_position or 0) if fill is None else fill)
         table[mask] = np.concatenate(rows)
         return self.backend.inputs.integers(table), mask
+
+
+def _position_embeddings(table: Any, positions: Tensor, ids: Tensor) -> Tensor:
+    rows = positions + getattr(table, "offset", 0)
+    if isinstance(table, nn.Embedding):
+        return F.embedding(rows, table.weight)
+    return F.embedding(rows.masked_fill(ids == table.padding_idx, table.padding_idx), table.weights)  # NLLB

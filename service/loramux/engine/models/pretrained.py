@@ -2,19 +2,22 @@
 
 import copy
 import importlib
+import warnings
 from typing import Any
 
 import torch
 import transformers
 
 from loramux.adapters.tokenizer import AdapterTokenizers
+from loramux.engine.models import multimodal
 from loramux.engine.models.checkpoint import Checkpoint
-from loramux.engine.models.families import Shape, decoder_start
+from loramux.engine.models.families import TRANSLATION_FAMILIES, Shape, decoder_start
 from loramux.engine.models.layers import is_plain_linear
 from loramux.errors import StartupError
 from loramux.model_files import generation
 from loramux.model_files.reading import read_json
 from loramux.model_files.tokenizer import vocabulary_of
+from loramux.text.marian import marian_vocabulary
 from loramux.text.templates import TrustedTemplate
 from loramux.text.vocabulary import Vocabulary
 
@@ -28,7 +31,9 @@ def load_config(checkpoint: Checkpoint, model: str) -> Any:
     method = (saved.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
     if method != "bitsandbytes":
         raise StartupError(f"{model} is quantized with {method}. Serve its float or bitsandbytes checkpoint.")
-    return transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+    return multimodal.text_config(
+        transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+    )
 
 
 def stored_quantization(config: Any) -> str | None:
@@ -41,6 +46,8 @@ def stored_quantization(config: Any) -> str | None:
 def load_model(model_class: Any, checkpoint: Checkpoint, config: Any, **options: Any) -> tuple[Any, Any]:
     """The model on the CPU, and transformers' report of the weights that it did not find."""
     config = copy.deepcopy(config)  # Loading changes it.
+    if multimodal.is_inner(config):
+        options["key_mapping"] = multimodal.TEXT_MODEL_KEYS
     if stored_quantization(config):
         importlib.import_module("loramux.engine.quant.nf4")  # before transformers imports bitsandbytes
         config.quantization_config["llm_int8_skip_modules"] = _float_layers(model_class, checkpoint, config)
@@ -56,7 +63,10 @@ def _float_layers(model_class: Any, checkpoint: Checkpoint, config: Any) -> list
         empty = getattr(model_class, "from_config", model_class)(copy.deepcopy(config))
     prefix = f"{empty.base_model_prefix}."
     quantized = {
-        key.removeprefix(prefix).removesuffix(".SCB").removesuffix(".weight.absmax")
+        multimodal.text_model_key(key)
+        .removeprefix(prefix)
+        .removesuffix(".SCB")
+        .removesuffix(".weight.absmax")
         for file in checkpoint.weight_files
         for key in transformers.modeling_utils.load_state_dict(str(file), map_location="meta")
     }
@@ -68,13 +78,22 @@ def _float_layers(model_class: Any, checkpoint: Checkpoint, config: Any) -> list
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any) -> tuple[Vocabulary, AdapterTokenizers]:
-    loaded = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # Marian's never uses it.
+        loaded = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=False)
+    named = _saved_settings(checkpoint).get("eos_token_id"), getattr(config, "eos_token_id", None)
+    ends = next((ids for ids in named if ids is not None), loaded.eos_token_id)
+    if config.model_type == "marian":
+        if loaded.separate_vocabs or not config.share_encoder_decoder_embeddings:
+            raise StartupError(
+                f"{checkpoint.path} has one vocabulary for each language, which is not served."
+            )
+        marian = marian_vocabulary(loaded, frozenset(generation.as_list(ends)))
+        return marian, AdapterTokenizers(marian, loaded, config)
     if not hasattr(loaded, "backend_tokenizer"):
         raise StartupError(f"{checkpoint.path} has a tokenizer that the tokenizers library cannot run.")
     if loaded.backend_tokenizer.get_vocab_size() <= len(loaded.all_special_ids) + 1:
         raise StartupError(f"{checkpoint.path} has no tokenizer files. Save the tokenizer beside the model.")
-    named = _saved_settings(checkpoint).get("eos_token_id"), getattr(config, "eos_token_id", None)
-    ends = next((ids for ids in named if ids is not None), loaded.eos_token_id)
     template = None
     if loaded.chat_template:
         template = TrustedTemplate(loaded.get_chat_template(), loaded.get_chat_template(tools=[]), loaded)
@@ -91,6 +110,8 @@ def generation_settings(checkpoint: Checkpoint, config: Any, shape: Shape) -> di
         return {"": general}
     saved = read_json(checkpoint.path / "config.json")
     prefix, by_task = saved.get("prefix"), saved.get("task_specific_params") or {}
+    if config.model_type in TRANSLATION_FAMILIES:
+        by_task = by_task or {"translation": {}}
     general = {"decoder_start_token_id": decoder_start(config), "prefix": prefix} | general
     return {"": general} | {
         task: generation.overlay(general, generation.read_settings(own, "config.json"))
