@@ -38,6 +38,7 @@ VALUES = {
     "documents": [MASKED],
     "tokens": [1],
     "weights": {1: 100},
+    "sources": {"intent": 0.5},
 }
 
 

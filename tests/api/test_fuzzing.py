@@ -31,7 +31,8 @@ MODELS = {
     "generat|complet": "writer",
     "summar|translat": "rewriter",
 }
-INPUTS = {"inputs": MASKED, "input": MASKED, "prompt": MASKED, "messages": CHAT}
+SOURCES = {"intent": 0.5}
+INPUTS = {"inputs": MASKED, "input": MASKED, "prompt": MASKED, "messages": CHAT, "sources": SOURCES}
 TIMEOUT_SECONDS = 0.5  # a valid request may ask for a great deal of work
 
 
@@ -95,6 +96,7 @@ def test_generated_rest_requests(server, victim):
             fuzz(operation, GenerationMode.NEGATIVE)
     tasks = {f"/v1/models/{{model}}/{task.name}" for task in TASKS.values()}
     assert {*tasks, "/v1/completions", "/v1/embeddings", "/v1/tenants"} <= answered
+    assert "/v1/adapters/{name}/blends" in answered
 
 
 def messages(descriptor: Descriptor, likely: dict) -> st.SearchStrategy[dict]:
@@ -140,7 +142,7 @@ def test_generated_rpcs(server, channel, zoo, victim, rpc):
         "name": server.new_tenant().name if is_admin else "spare",
         "base": "bert",
     }
-    likely |= {"texts": [MASKED], "prompt": MASKED, "max_new_tokens": 3, "role": "user"}
+    likely |= {"texts": [MASKED], "prompt": MASKED, "max_new_tokens": 3, "role": "user", "sources": SOURCES}
     likely |= {"contexts": [MASKED], "text_pairs": [MASKED], "candidate_labels": ["a", "b"]}
     kind = GetMessageClass(method.input_type)
     request = messages(method.input_type, likely).map(lambda fields: kind(**fields).SerializeToString())

@@ -161,3 +161,26 @@ def test_a_version_that_is_not_ready_says_so_wherever_it_is_listed(visit, stocke
     expect(page.locator(".versions > li").first).to_contain_text("lost this version's files")
     console.follow("Compare with @1", "Classify text")
     expect(console.field("Compare with").locator("option:checked")).to_have_text("intent@2 (missing)")
+
+
+def test_a_blend_is_made_and_shows_its_sources(visit, tenant, folders):
+    tenant.upload("intent", "bert", folders["intent"])
+    tenant.upload("intent", "bert", folders["retrained"])
+    console = visit("adapters", tenant.key)
+    console.field("Name of the blend").fill("mix")
+    console.field("Source 1").select_option("intent@1")
+    console.button("Add a source").click()
+    for version, reason in [(1, "intent@1 is chosen twice"), (2, "have different classifiers")]:
+        console.field("Source 3").select_option(f"intent@{version}")
+        console.button("Blend").click()
+        expect(console.alert).to_contain_text(reason)
+
+    console.field("Source 3").select_option("")
+    console.field("Weight 1").fill("-0.25")
+    console.field("Traffic the blend takes").select_option("false")
+    console.button("Blend").click()
+    expect(console.field("Notices")).to_contain_text("What intent@1 saved whole is kept")
+    console.follow("mix@1", "mix")
+    expect(console.page.locator(".versions")).to_contain_text("A blend of intent@1 \u00d7 -0.25")
+    expect(console.page.locator(".history")).to_contain_text("Blended version 1 from intent@1")
+    assert traffic_of(tenant, "mix") == {}

@@ -145,6 +145,9 @@ class User:
             write_adapter(upload.folder, word, padding, trained_on)
             return await upload.commit()
 
+    async def blend(self, name, sources, activate=None):
+        return await self.gateway.adapters.blend(self.caller, name, sources, activate)
+
     async def infer(self, model, text="hello", **options):
         request = InferenceRequest(model, "text-classification", [text], ClassificationParameters(), "rest")
         return await self.gateway.inference.infer(self.caller, dataclasses.replace(request, **options))

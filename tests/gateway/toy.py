@@ -11,7 +11,7 @@ import shutil
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,11 @@ class ToyEngine:
             raise InvalidAdapter("The weights hold NaN.")
         shutil.copytree(source, destination, dirs_exist_ok=True)
         return AdapterReport("LORA", self.info.tasks, tuple(labels or ()), ())
+
+    def blend(self, sources: Mapping[str, tuple[Path, float]], destination: Path) -> list[str]:
+        words = (f"{weight:g}*{(folder / _WEIGHTS).read_text()}" for folder, weight in sources.values())
+        write_adapter(destination, "+".join(words))
+        return []
 
     def forget(self, tenant_id: str, digest: str | None) -> None:
         for key in list(self.resident):

@@ -52,3 +52,15 @@ async def test_a_version_that_recorded_no_length_has_its_bases(store, own, tmp_p
         owner = await User.of(rig.gateway, "fixture-owner")
         model = await rig.gateway.models.get(owner.caller, "intent@3")
         assert model.max_model_len == (own or model.info.window)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("store", STORES, ids=lambda store: store.name)
+async def test_a_released_store_keeps_its_blends_and_takes_new_ones(store, tmp_path):
+    async with Rig(shutil.copytree(store, tmp_path / "data")) as rig:
+        owner = await User.of(rig.gateway, "fixture-owner")
+        await owner.blend("new", {"intent@3": 2.0})
+        adapters = (await rig.gateway.adapters.list(owner.caller)).items
+        sources = {adapter.name: adapter.versions[max(adapter.versions)].sources for adapter in adapters}
+        stored = {"mixed": {"intent@2": 0.75, "intent@3": -0.25}} if store.name >= "store-0003" else {}
+        assert sources == {"intent": {}, "new": {"intent@3": 2.0}} | stored

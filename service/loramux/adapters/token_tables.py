@@ -13,7 +13,7 @@ from loramux.adapters.blueprint import VOCABULARY_HEADS, table_digest
 from loramux.adapters.draft import Draft
 from loramux.errors import InvalidAdapter
 
-_ROW_ROLES = ("token_adapter.trainable_tokens_delta", "trainable_tokens_delta")
+ROW_ROLES = ("token_adapter.trainable_tokens_delta", "trainable_tokens_delta")
 
 
 class _Rows(NamedTuple):
@@ -90,7 +90,7 @@ def _trained_rows(draft: Draft) -> dict[str, _Rows]:
     agreed = all(indices == stated(source)[0] for name in tied for indices in stated(name) if stated(source))
     followers = tied if agreed else [source]
     rows = {}
-    for role in _ROW_ROLES:
+    for role in ROW_ROLES:
         for name in draft.having(role):
             if name not in _tables(draft) and draft.layers[name].kind != "embedding":
                 raise InvalidAdapter(f"Single trained rows are served only on embeddings, not on {name}.")

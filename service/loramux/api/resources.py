@@ -41,6 +41,8 @@ class Version(Resource):
     created_at: datetime
     state: VersionState
     """`missing` if the blob store has lost its files. Uploading the same files again mends it."""
+    sources: dict[str, float]
+    """A blend's weights, by the exact versions that it was made of. Empty for an upload."""
 
 
 class Adapter(Resource):

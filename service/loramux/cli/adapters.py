@@ -1,9 +1,10 @@
 """`loramux adapters`."""
 
 import json
+import math
 import re
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,10 +19,13 @@ from loramux.cli.options import DEFAULT_URL, Json, Key, Labels, Overwrite, Url, 
 from loramux.cli.sources import MAX_UNPACKED_BYTES, any_adapter
 from loramux.errors import InvalidInput
 
-app = typer.Typer(no_args_is_help=True, help="Upload, release and delete your adapters.")
+app = typer.Typer(no_args_is_help=True, help="Upload, blend, release and delete your adapters.")
 
 Name = Annotated[str, Argument(help="The adapter's name.")]
 Model = Annotated[str, Argument(metavar="NAME[@VERSION]", help="An adapter, or one version of it.")]
+Activate = Annotated[
+    bool | None, Option(help="Give it all traffic.", show_default="yes, unless traffic is split")
+]
 
 
 @app.command()
@@ -31,9 +35,7 @@ def push(
     base: Annotated[str, Option(help="The server's name for the base, such as bert.")],
     labels: Labels = None,
     task: Annotated[str | None, Option(help="Which task the head is for, when the files do not say.")] = None,
-    activate: Annotated[
-        bool | None, Option(help="Give it all traffic.", show_default="yes, unless traffic is split")
-    ] = None,
+    activate: Activate = None,
     allow_other_base: Annotated[
         bool, Option("--allow-other-base", help="Accept it though it names another checkpoint as its base.")
     ] = False,
@@ -59,18 +61,32 @@ def push(
         data = {field: value for field, value in fields.items() if value is not None}
         version, response = client.exchange("POST", path, params=query, data=data, files=parts)
         traffic = client.call("GET", route("adapters", name))["traffic"]
+    _print_added(version, "Pushed" if response.status_code == 201 else None, traffic, as_json)
 
-    for notice in version["notices"]:
-        terminal.notice(notice)
-    if as_json:
-        terminal.print_json(version)
-        return
-    outcome = "Pushed" if response.status_code == 201 else "The same content is already there as"
-    terminal.say(f"{outcome} {name}@{version['version']}.")
-    shown = {field: version[field] for field in ("base", "method", "tasks")}
-    if version["labels"]:
-        shown["labels"] = terminal.first_few(version["labels"])
-    terminal.print_fields(shown | {"traffic": _traffic(traffic)})
+
+@app.command()
+def blend(
+    name: Name,
+    sources: Annotated[
+        list[str], Argument(metavar="NAME[@VERSION]=WEIGHT...", help="Such as `tone@2=0.7 legal=0.3`.")
+    ],
+    activate: Activate = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Add a version that is a weighted sum of LoRA versions on one base."""
+    weights: dict[str, float] = {}
+    for source in sources:
+        model, weight = _model_and_weight(source)
+        if model in weights:
+            raise InvalidInput(f"{model} is named twice.")
+        weights[model] = weight
+    path, query = route("adapters", name, "blends"), {} if activate is None else {"activate": activate}
+    with Client(url, key) as client:
+        version, response = client.exchange("POST", path, {"sources": weights}, params=query)
+        traffic = client.call("GET", route("adapters", name))["traffic"]
+    _print_added(version, "Blended" if response.status_code == 201 else None, traffic, as_json)
 
 
 @app.command("list")
@@ -123,6 +139,8 @@ def show(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = Fa
         ),
     )
     for version in adapter["versions"]:
+        if version.get("sources"):
+            terminal.say(f"{name}@{version['version']} is a blend of {_sources(version)}.")
         for notice in version["notices"]:
             terminal.notice(f"{name}@{version['version']}: {notice}")
 
@@ -226,6 +244,14 @@ def _name_and_version(model: str) -> tuple[str, int | None]:
     return name, int(number) if at else None
 
 
+def _model_and_weight(source: str) -> tuple[str, float]:
+    model, _, weight = source.partition("=")
+    with suppress(ValueError):
+        if model and math.isfinite(float(weight)):
+            return model, float(weight)
+    raise InvalidInput(f"{source!r} is not an adapter with a finite weight, such as tone@2=0.7.")
+
+
 def _main_version(adapter: dict[str, Any]) -> dict[str, Any] | None:
     """The version with the most traffic, or else the newest."""
     return max(
@@ -242,6 +268,26 @@ def _states(versions: list[dict[str, Any]]) -> str:
 
 def _traffic(weights: dict[str, int]) -> str:
     return ", ".join(f"{percent}% to version {version}" for version, percent in weights.items()) or "none"
+
+
+def _sources(version: dict[str, Any]) -> str:
+    return " ".join(f"{model}={weight}" for model, weight in version["sources"].items())
+
+
+def _print_added(version: dict[str, Any], verb: str | None, traffic: dict[str, int], as_json: bool) -> None:
+    """`verb` is None if the adapter already had this version."""
+    for notice in version["notices"]:
+        terminal.notice(notice)
+    if as_json:
+        terminal.print_json(version)
+        return
+    terminal.say(f"{verb or 'The same content is already there as'} {version['name']}@{version['version']}.")
+    shown = {field: version[field] for field in ("base", "method", "tasks")}
+    if version["labels"]:
+        shown["labels"] = terminal.first_few(version["labels"])
+    if version.get("sources"):
+        shown["sources"] = _sources(version)
+    terminal.print_fields(shown | {"traffic": _traffic(traffic)})
 
 
 def _print_traffic(adapter: dict[str, Any], as_json: bool) -> None:

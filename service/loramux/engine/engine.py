@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -97,6 +97,10 @@ class Engine:
     ) -> AdapterReport:
         """Checks an upload in full, and writes it to `destination` in the form that `fetch` must return."""
         return self._admitters.submit(self._adapter_loader.admit, source, destination, task, labels).result()
+
+    def blend(self, sources: Mapping[str, tuple[Path, float]], destination: Path) -> list[str]:
+        """Writes the weighted sum of stored adapters as a folder for `admit`. Returns notices."""
+        return self._admitters.submit(self._adapter_loader.blend, sources, destination).result()
 
     def forget(self, tenant_id: str, digest: str | None) -> None:
         """Erases what is cached of one adapter, or of a whole tenant. Running jobs keep theirs until they end."""

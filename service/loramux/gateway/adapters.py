@@ -5,13 +5,14 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import BinaryIO, TypeVar
 
-from loramux.errors import AlreadyExists, InvalidInput, NotFound
+from loramux.errors import AlreadyExists, InvalidInput, NotFound, Unavailable
+from loramux.gateway import blending
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.inventory import Inventory
 from loramux.gateway.names import check_name, is_name, quoted
 from loramux.gateway.paging import page_by_name, page_history
 from loramux.gateway.pool import EnginePool
-from loramux.gateway.types import Caller, Page
+from loramux.gateway.types import Caller, Page, Uploaded
 from loramux.gateway.uploading import Upload, Uploader
 from loramux.store.adapter_store import AdapterStore
 from loramux.store.records import Adapter, Change, Version
@@ -32,12 +33,14 @@ class Adapters:
         pools: Mapping[str, EnginePool],
         uploader: Uploader,
         inventory: Inventory,
+        max_adapter_bytes: int,
     ) -> None:
         self._cache = cache
         self._adapter_store = adapter_store
         self._pools = pools
         self._uploader = uploader
         self._inventory = inventory
+        self._max_adapter_bytes = max_adapter_bytes
 
     @contextlib.asynccontextmanager
     async def upload(
@@ -70,6 +73,22 @@ class Adapters:
                 activate,
                 allow_other_base,
             )
+
+    async def blend(
+        self, caller: Caller, name: str, weights: Mapping[str, float], activate: bool | None = None
+    ) -> Uploaded:
+        """Add a version that is a weighted sum of others. `weights` are by names such as `tone@2` or `legal`."""
+        tenant = caller.tenant_for("manage")
+        await self._cache.catch_up()
+        own = self._cache.adapters.get(tenant.id, {})
+        sources = blending.resolve_sources(weights, own, self._pools, self._max_adapter_bytes)
+        async with self.upload(caller, name, sources[0].version.base, activate) as upload:
+            try:
+                return await upload.blend(sources)
+            except Unavailable:
+                for source in sources:  # One that was deleted meanwhile is not found: trying again is no use.
+                    blending.find_version(source.name, self._cache.adapters.get(tenant.id, {}))
+                raise
 
     async def list(
         self, caller: Caller, page_size: int | None = None, page_token: str | None = None

@@ -49,7 +49,14 @@ class Gateway:
         self._collector = GarbageCollector(self._id, self._cache, adapter_store, self._pools, self.inference)
         self._inventory = Inventory(self._cache, adapter_store)
         uploader = Uploader(config, self._cache, adapter_store, self._collector, self._inventory)
-        self.adapters = Adapters(self._cache, adapter_store, self._pools, uploader, self._inventory)
+        self.adapters = Adapters(
+            self._cache,
+            adapter_store,
+            self._pools,
+            uploader,
+            self._inventory,
+            config.limits.max_adapter_bytes,
+        )
         self.models = Models(self._cache, self._pools, self.inference, self._inventory)
         self.tenants = Tenants(self._cache)
         self._loops: list[asyncio.Task[None]] = []

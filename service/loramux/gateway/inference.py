@@ -167,8 +167,8 @@ class Inference:
             )
         if not pinned:
             return adapter
-        if number.isascii() and number.isdigit() and len(number) < 19 and int(number) in adapter.versions:
-            return adapter.versions[int(number)]
+        if version := adapter.find_version(number):
+            return version
         raise errors.NotFound(
             f"`{name}` has no version {quoted(number)}. Its newest is {max(adapter.versions)}."
         )

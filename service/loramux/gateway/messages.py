@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from loramux.jobs import BaseInfo, EngineStats
+from loramux.store.records import Version
 from loramux.store.releases import Candidate
 
 PING_SECONDS = 1.0
@@ -72,11 +73,34 @@ class UploadCheck:
     allow_other_base: bool
 
 
+@dataclass(frozen=True, slots=True)
+class BlendSource:
+    version: Version
+    weight: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.version.name}@{self.version.version}"
+
+
+@dataclass(frozen=True, slots=True)
+class BlendCheck:
+    """A request to blend stored versions, and then to check and store the result as an upload."""
+
+    tenant_id: str
+    blob_id: str
+    sources: list[BlendSource]
+    max_bytes: int
+
+
+Check = UploadCheck | BlendCheck
+
+
 class Fleet(Protocol):
     """All of a base's replicas, whichever they are just now."""
 
     def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
         """Ask each replica to greet this gateway, unless it has one of these sessions. Does not wait."""
 
-    async def admit(self, check: UploadCheck) -> Candidate:
+    async def admit(self, check: Check) -> Candidate:
         """Have any replica run the check. Raises the reason for a refusal, or `PeerLost`."""

@@ -13,12 +13,12 @@ from loramux.gateway.engine_client import EngineClient, PendingJob
 from loramux.gateway.messages import (
     ADMIT_SECONDS,
     PING_SECONDS,
+    Check,
     Fleet,
     Greeting,
     Peer,
     PeerLost,
     ReplicaStatus,
-    UploadCheck,
 )
 from loramux.gateway.types import BaseState
 from loramux.jobs import BaseInfo, Delta, Done, EngineStats, Event
@@ -79,7 +79,7 @@ class EnginePool:
         for client in self.clients.values():
             client.forget(tenant_id, digest)
 
-    async def admit(self, check: UploadCheck) -> Candidate:
+    async def admit(self, check: Check) -> Candidate:
         """Have a replica check an upload. Raises the reason for a refusal, or `PeerLost` without an answer."""
         self.check(None)
         try:

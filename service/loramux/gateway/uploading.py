@@ -10,7 +10,7 @@ import dataclasses
 import time
 import weakref
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from loramux.errors import RateLimited, Unavailable
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.garbage_collector import GarbageCollector
 from loramux.gateway.inventory import Inventory
-from loramux.gateway.messages import PeerLost, UploadCheck
+from loramux.gateway.messages import BlendCheck, BlendSource, Check, PeerLost, UploadCheck
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.types import Uploaded
 from loramux.store import blob_lifecycle
@@ -32,7 +32,7 @@ MAX_TRANSFERS = 32  # for each tenant; each may hold `max_adapter_bytes` of disk
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Upload:
-    """An upload under way. Write what the caller sends into `folder`, then call `commit` once."""
+    """An upload under way. Write what the caller sends into `folder`, then call `commit` once; or `blend`."""
 
     folder: Path
     uploader: "Uploader"
@@ -46,6 +46,10 @@ class Upload:
     async def commit(self, task: str | None = None, labels: list[str] | None = None) -> Uploaded:
         """Check the files in full and store them durably."""
         return await self.uploader.commit(self, task, labels)
+
+    async def blend(self, sources: list[BlendSource]) -> Uploaded:
+        """Have an engine make the files, then check and store them in the same way."""
+        return await self.uploader.blend(self, sources)
 
 
 class Uploader:
@@ -82,21 +86,34 @@ class Uploader:
 
     async def commit(self, upload: Upload, task: str | None, labels: list[str] | None) -> Uploaded:
         async with self._turns.setdefault(upload.tenant_id, asyncio.Lock()):
-            return await _uninterrupted(self._store(upload, task, labels))
+            return await _uninterrupted(self._store_files(upload, task, labels))
 
-    async def _store(self, upload: Upload, task: str | None, labels: list[str] | None) -> Uploaded:
+    async def blend(self, upload: Upload, sources: list[BlendSource]) -> Uploaded:
+        def request(blob_id: str) -> Check:
+            return BlendCheck(upload.tenant_id, blob_id, sources, self._config.limits.max_adapter_bytes)
+
+        async with self._turns.setdefault(upload.tenant_id, asyncio.Lock()):
+            return await _uninterrupted(self._store(upload, request))
+
+    async def _store_files(self, upload: Upload, task: str | None, labels: list[str] | None) -> Uploaded:
         files = upload.folder.with_name("files")
         files.mkdir()
         await asyncio.to_thread(uploads.gather, upload.folder, files, self._config.limits.max_adapter_bytes)
+
+        def stage(blob_id: str) -> Check:
+            digest = self._adapter_store.stage(blob_id, files)
+            return UploadCheck(upload.tenant_id, blob_id, digest, task, labels, upload.allow_other_base)
+
+        return await self._store(upload, stage)
+
+    async def _store(self, upload: Upload, prepare: Callable[[str], Check]) -> Uploaded:
+        """`prepare` takes the new blob's id, and may block."""
         blob_id = await self._cache.read(
             lambda catalog: blob_lifecycle.reserve(catalog.database, upload.tenant_id, time.time())
         )
         candidate, missing = None, self._inventory.missing(upload.tenant_id)
         try:
-            staged_digest = await asyncio.to_thread(self._adapter_store.stage, blob_id, files)
-            check = UploadCheck(
-                upload.tenant_id, blob_id, staged_digest, task, labels, upload.allow_other_base
-            )
+            check = await asyncio.to_thread(prepare, blob_id)
             candidate = await upload.pool.admit(check)
             # Before the commit: after it, nothing would remember a staged copy left by a crash.
             await asyncio.to_thread(self._adapter_store.unstage, blob_id)

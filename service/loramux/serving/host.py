@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import pickle
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
-from loramux.errors import LoramuxError
+from loramux.errors import BaseChanged, LoramuxError, TooLarge, Unavailable
 from loramux.gateway.messages import (
     PING_SECONDS,
     SILENCE_SECONDS,
+    BlendCheck,
+    Check,
     Envelope,
     Greeting,
     Peer,
@@ -43,6 +46,7 @@ class Engine(Protocol):
     def admit(
         self, source: Path, destination: Path, task: str | None, labels: list[str] | None
     ) -> AdapterReport: ...
+    def blend(self, sources: Mapping[str, tuple[Path, float]], destination: Path) -> list[str]: ...
     def forget(self, tenant_id: str, digest: str | None) -> None: ...
     def take_stats(self) -> EngineStats: ...
     def check_health(self) -> None: ...
@@ -151,7 +155,7 @@ class EngineHost:
         for job_id in jobs:
             self._engine.cancel(job_id)
 
-    async def admit(self, check: UploadCheck) -> Candidate:
+    async def admit(self, check: Check) -> Candidate:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._check_threads, self._try, check)
         except LoramuxError:
@@ -190,7 +194,10 @@ class EngineHost:
             log.exception("submit_failed", extra={"base": self._base})
             session.add([_internal_failure(job.id)])
 
-    def _try(self, check: UploadCheck) -> Candidate:
+    def _try(self, check: Check) -> Candidate:
+        return self._try_blend(check) if isinstance(check, BlendCheck) else self._try_upload(check)
+
+    def _try_upload(self, check: UploadCheck) -> Candidate:
         with (
             self._adapter_store.staged(check.blob_id, check.staged_digest) as source,
             self._adapter_store.scratch.folder() as checked,
@@ -200,6 +207,36 @@ class EngineHost:
                 refuse_other_base(checked, self._engine.info)
             digest, size_bytes = self._adapter_store.put_version(check.tenant_id, check.blob_id, checked)
         return Candidate(check.blob_id, digest, size_bytes, report, self._engine.info)
+
+    def _try_blend(self, check: BlendCheck) -> Candidate:
+        scratch = self._adapter_store.scratch
+        with scratch.folder() as blended, scratch.folder() as checked:
+            notices = self._blend(check, blended)
+            if (size := sum(file.stat().st_size for file in blended.rglob("*.*"))) > check.max_bytes:
+                raise TooLarge(
+                    f"The blend takes {size} bytes in float32, and the limit is {check.max_bytes}."
+                )
+            report = self._engine.admit(blended, checked, None, None)
+            digest, size_bytes = self._adapter_store.put_version(check.tenant_id, check.blob_id, checked)
+        report = dataclasses.replace(report, notices=(*notices, *report.notices))
+        weights = {source.name: source.weight for source in check.sources}
+        return Candidate(check.blob_id, digest, size_bytes, report, self._engine.info, weights)
+
+    def _blend(self, check: BlendCheck, destination: Path) -> list[str]:
+        with contextlib.ExitStack() as stack:
+            folders = {}
+            for source in check.sources:
+                # While a base is being replaced, its replicas differ.
+                if source.version.base_fingerprint != self._engine.info.fingerprint:
+                    raise BaseChanged(
+                        f"`{source.name}` was uploaded for other weights of base `{self._base}`."
+                    )
+                try:
+                    fetching = self._adapter_store.fetch(check.tenant_id, source.version.digest)
+                    folders[source.name] = stack.enter_context(fetching), source.weight
+                except Unavailable as error:
+                    raise Unavailable(f"`{source.name}` cannot be read. {error}") from error
+            return self._engine.blend(folders, destination)
 
     async def _send(self, session: _Session) -> None:
         greeting = Greeting(self._base, self._replica, session.id, self._peer, self._engine.info)

@@ -20,7 +20,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from loramux.errors import LoramuxError
-from loramux.gateway.messages import SILENCE_SECONDS, Peer, PeerLost, UploadCheck
+from loramux.gateway.messages import SILENCE_SECONDS, Check, Peer, PeerLost
 from loramux.store.releases import Candidate
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class ServeFleet:
         self._broadcasts.add(task)
         task.add_done_callback(self._broadcasts.discard)
 
-    async def admit(self, check: UploadCheck) -> Candidate:
+    async def admit(self, check: Check) -> Candidate:
         response = self._handle.admit.remote(check)
         try:
             verdict = await response

@@ -16,7 +16,7 @@ from loramux import logs
 from loramux.config import Config, with_node_listeners
 from loramux.engine_settings import EngineSettings
 from loramux.errors import LoramuxError
-from loramux.gateway.messages import Peer, UploadCheck
+from loramux.gateway.messages import Check, Peer
 from loramux.logs import lifecycle
 from loramux.serving.gc_tuning import collect_rarely
 from loramux.serving.host import Engine, EngineHost
@@ -70,7 +70,7 @@ class EngineReplica:
         assert self._host is not None
         self._host.connect(gateway_id, gateway, sessions)
 
-    async def admit(self, check: UploadCheck) -> Candidate | LoramuxError:
+    async def admit(self, check: Check) -> Candidate | LoramuxError:
         """A refusal is returned: raised, it would be logged by Serve and wrapped by Ray."""
         assert self._host is not None
         try:

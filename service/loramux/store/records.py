@@ -52,6 +52,7 @@ class Version:
     notices: tuple[str, ...]
     created_at: datetime
     max_model_len: int | None = None  # tokens; None is as the base
+    sources: dict[str, float] = field(default_factory=dict)  # a blend's weights, by names such as "tone@2"
     state: VersionState = "ready"  # not in the catalog: a gateway learns it from the blob store
 
 
@@ -63,6 +64,11 @@ class Adapter:
     revision: int  # grows with every change: the ETag, and what `if_match` is compared with
     created_at: datetime
 
+    def find_version(self, number: str) -> Version | None:
+        """By what a caller wrote after the `@`."""
+        is_number = number.isascii() and number.isdigit() and len(number) < 19
+        return self.versions.get(int(number)) if is_number else None
+
 
 @dataclass(frozen=True, slots=True)
 class Change:
@@ -71,7 +77,7 @@ class Change:
     id: int  # grows within the tenant
     at: datetime
     actor: str  # a key's id, "admin", "anonymous" or "server"
-    # One of: upload, set_traffic, rollback, delete_version, delete_adapter,
+    # One of: upload, blend, set_traffic, rollback, delete_version, delete_adapter,
     # create_tenant, set_limits, delete_tenant, create_key, delete_key.
     action: str
     adapter: str | None

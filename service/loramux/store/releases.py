@@ -1,7 +1,7 @@
 """Changes to an adapter: its versions, and the rule that shares traffic among them."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,6 +25,7 @@ class Candidate:
     size_bytes: int
     report: AdapterReport
     info: BaseInfo  # of the replica that loaded it
+    sources: dict[str, float] = field(default_factory=dict)  # of a blend
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,10 @@ class AdapterEditor:
         held_back = activate is None and (len(self._traffic) > 1 or (mends and bool(same)))
         moved = activate is not False and not held_back and self._push({number: 100})
         if moved or not same:
-            self._save("upload", {"version": number, "digest": candidate.digest}, **values)
+            action, origin = (
+                ("blend", {"sources": candidate.sources}) if candidate.sources else ("upload", {})
+            )
+            self._save(action, {"version": number, "digest": candidate.digest, **origin}, **values)
         return Added(rows.version(self._read_versions()[number]), not same, held_back)
 
     def set_traffic(self, weights: dict[int, int]) -> Adapter:
@@ -178,6 +182,7 @@ class AdapterEditor:
             "notices": candidate.report.notices,
             "created_at": time.time(),
             "max_model_len": candidate.report.max_model_len,
+            "sources": candidate.sources,
         }
         self._execute(schema.versions.insert(), self._own | version)
 

@@ -31,6 +31,7 @@ def version(row: Row) -> Version:
         notices=tuple(row.notices),
         created_at=_time(row.created_at),
         max_model_len=row.max_model_len,
+        sources=row.sources or {},
     )
 
 

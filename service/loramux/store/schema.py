@@ -7,7 +7,7 @@ to carry that stamp and so that version numbers are never reused.
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, MetaData, String, Table
 
-SCHEMA_VERSION = "0002"
+SCHEMA_VERSION = "0003"
 
 metadata = MetaData()
 
@@ -71,6 +71,7 @@ versions = Table(
     Column("notices", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("max_model_len", BigInteger),  # tokens; null in a version from schema 0001
+    Column("sources", JSON),  # of a blend: {"tone@2": 0.7, "legal@1": 0.3}; null before schema 0003
 )
 
 blobs = Table(

@@ -43,6 +43,11 @@ class AdapterServiceStub:
                 request_serializer=loramux_dot_v1_dot_adapters__pb2.UploadVersionRequest.SerializeToString,
                 response_deserializer=loramux_dot_v1_dot_adapters__pb2.UploadVersionResponse.FromString,
                 _registered_method=True)
+        self.BlendVersion = channel.unary_unary(
+                '/loramux.v1.AdapterService/BlendVersion',
+                request_serializer=loramux_dot_v1_dot_adapters__pb2.BlendVersionRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_adapters__pb2.BlendVersionResponse.FromString,
+                _registered_method=True)
         self.DownloadVersion = channel.unary_stream(
                 '/loramux.v1.AdapterService/DownloadVersion',
                 request_serializer=loramux_dot_v1_dot_adapters__pb2.DownloadVersionRequest.SerializeToString,
@@ -94,6 +99,13 @@ class AdapterServiceServicer:
 
     def UploadVersion(self, request_iterator, context):
         """Adds a version, checked in full and stored durably before the response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BlendVersion(self, request, context):
+        """Adds a version that is a weighted sum of LoRA versions on one base, checked and stored as an upload is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,6 +174,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.UploadVersion,
                     request_deserializer=loramux_dot_v1_dot_adapters__pb2.UploadVersionRequest.FromString,
                     response_serializer=loramux_dot_v1_dot_adapters__pb2.UploadVersionResponse.SerializeToString,
+            ),
+            'BlendVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.BlendVersion,
+                    request_deserializer=loramux_dot_v1_dot_adapters__pb2.BlendVersionRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_adapters__pb2.BlendVersionResponse.SerializeToString,
             ),
             'DownloadVersion': grpc.unary_stream_rpc_method_handler(
                     servicer.DownloadVersion,
@@ -235,6 +252,33 @@ class AdapterService:
             '/loramux.v1.AdapterService/UploadVersion',
             loramux_dot_v1_dot_adapters__pb2.UploadVersionRequest.SerializeToString,
             loramux_dot_v1_dot_adapters__pb2.UploadVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BlendVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.AdapterService/BlendVersion',
+            loramux_dot_v1_dot_adapters__pb2.BlendVersionRequest.SerializeToString,
+            loramux_dot_v1_dot_adapters__pb2.BlendVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

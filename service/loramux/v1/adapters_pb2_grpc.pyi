@@ -39,6 +39,8 @@ class AdapterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdapterServiceAsyncStub: ...
     UploadVersion: _grpc.StreamUnaryMultiCallable[_adapters_pb2.UploadVersionRequest, _adapters_pb2.UploadVersionResponse]
     """Adds a version, checked in full and stored durably before the response."""
+    BlendVersion: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.BlendVersionRequest, _adapters_pb2.BlendVersionResponse]
+    """Adds a version that is a weighted sum of LoRA versions on one base, checked and stored as an upload is."""
     DownloadVersion: _grpc.UnaryStreamMultiCallable[_adapters_pb2.DownloadVersionRequest, _adapters_pb2.DownloadVersionResponse]
     """Sends a version as a zip that PEFT loads."""
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.ListAdaptersRequest, _adapters_pb2.ListAdaptersResponse]
@@ -67,6 +69,8 @@ class AdapterServiceAsyncStub(AdapterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     UploadVersion: _aio.StreamUnaryMultiCallable[_adapters_pb2.UploadVersionRequest, _adapters_pb2.UploadVersionResponse]  # type: ignore[assignment]
     """Adds a version, checked in full and stored durably before the response."""
+    BlendVersion: _aio.UnaryUnaryMultiCallable[_adapters_pb2.BlendVersionRequest, _adapters_pb2.BlendVersionResponse]  # type: ignore[assignment]
+    """Adds a version that is a weighted sum of LoRA versions on one base, checked and stored as an upload is."""
     DownloadVersion: _aio.UnaryStreamMultiCallable[_adapters_pb2.DownloadVersionRequest, _adapters_pb2.DownloadVersionResponse]  # type: ignore[assignment]
     """Sends a version as a zip that PEFT loads."""
     ListAdapters: _aio.UnaryUnaryMultiCallable[_adapters_pb2.ListAdaptersRequest, _adapters_pb2.ListAdaptersResponse]  # type: ignore[assignment]
@@ -98,6 +102,14 @@ class AdapterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_adapters_pb2.UploadVersionResponse, _abc.Awaitable[_adapters_pb2.UploadVersionResponse]]:
         """Adds a version, checked in full and stored durably before the response."""
+
+    @_abc_1.abstractmethod
+    def BlendVersion(
+        self,
+        request: _adapters_pb2.BlendVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapters_pb2.BlendVersionResponse, _abc.Awaitable[_adapters_pb2.BlendVersionResponse]]:
+        """Adds a version that is a weighted sum of LoRA versions on one base, checked and stored as an upload is."""
 
     @_abc_1.abstractmethod
     def DownloadVersion(

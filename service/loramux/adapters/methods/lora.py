@@ -21,7 +21,7 @@ def read(draft: Draft) -> None:
     config = draft.config
     for name in draft.having("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B"):
         embedding = draft.linear(name, embedding_too=True).kind == "embedding"
-        roles = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A.weight", "lora_B.weight")
+        roles = matrix_roles(embedding)
         inputs, outputs = draft.sizes(name)
         down = draft.take(name, roles[0], None, inputs)
         rank = len(down)
@@ -31,14 +31,22 @@ def read(draft: Draft) -> None:
             raise InvalidAdapter(
                 f"{name} has rank {rank}, but adapter_config.json says {stated:g}, so its scale is unknown."
             )
-        alpha = config.number_for(draft.saved_names[name], "alpha_pattern", "lora_alpha", 8)
-        scale = alpha / (math.sqrt(rank) if config.get("use_rslora", bool) else rank)
+        scale = scaling(draft, name, rank)
         override = draft.overrides[name]
         override.down, override.up = down, draft.take(name, roles[1], outputs, rank).T * scale
         if config.get("lora_bias", bool) and draft.has(name, "lora_B.bias"):
             override.shift = draft.take(name, "lora_B.bias", outputs) * scale
         if config.get("use_dora", bool):
             _rescale_to_magnitude(draft, name)
+
+
+def matrix_roles(embedding: bool) -> tuple[str, str]:
+    return ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A.weight", "lora_B.weight")
+
+
+def scaling(draft: Draft, name: str, rank: int) -> float:
+    alpha = draft.config.number_for(draft.saved_names[name], "alpha_pattern", "lora_alpha", 8)
+    return alpha / (math.sqrt(rank) if draft.config.get("use_rslora", bool) else rank)
 
 
 def refuse_changed_base(draft: Draft) -> None:

@@ -31,10 +31,13 @@ IfMatch = Annotated[int | None, Depends(_expected_revision)]
 VersionNumber = Annotated[int, Path(ge=0, lt=10**9)]
 
 
-class UploadQuery(QueryFields):
-    base: str
+class ReleaseQuery(QueryFields):
     activate: bool | None = None
     """Whether the version takes all traffic. By default it does, unless traffic is split."""
+
+
+class UploadQuery(ReleaseQuery):
+    base: str
     allow_other_base: bool = False
     """Accepts an adapter that names another checkpoint as its base."""
 
@@ -49,6 +52,11 @@ class UploadForm(BaseModel):
 
 class _Labels(StrictModel):
     labels: Items[str] | None
+
+
+class Blend(StrictModel):
+    sources: Annotated[dict[str, float], Field(fail_fast=True, examples=[{"tone@2": 0.7, "legal": 0.3}])]
+    """Weights by LoRA version. A name alone is the version that has all its traffic."""
 
 
 class TrafficRule(StrictModel):
@@ -96,6 +104,21 @@ async def upload_version(
         uploaded = await upload.commit(task, _Labels.parse({"labels": labels}).labels)
     response.status_code = 201 if uploaded.created else 200
     return uploaded.version
+
+
+@ROUTER.post(
+    "/v1/adapters/{name}/blends",
+    status_code=201,
+    response_model=resources.Version,
+    responses={200: {"model": resources.Version}},
+)
+async def blend_version(
+    request: ApiRequest, response: Response, name: str, body: Blend, query: Annotated[ReleaseQuery, Query()]
+) -> Version:
+    """Add a version that is a weighted sum of others. The same content again gives 200 and the existing version."""
+    blended = await request.gateway.adapters.blend(request.caller, name, body.sources, query.activate)
+    response.status_code = 201 if blended.created else 200
+    return blended.version
 
 
 @ROUTER.get(

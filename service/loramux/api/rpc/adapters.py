@@ -44,6 +44,16 @@ async def _receive_files(call: Call, receiver: FileReceiver) -> None:
         await asyncio.to_thread(receiver.write, request.chunk.data)
 
 
+@SERVICE.rpc("BlendVersion")
+async def blend_version(call: Call, request: pb.BlendVersionRequest) -> Message:
+    blended = await call.gateway.adapters.blend(
+        call.caller, request.name, dict(request.sources), optional(request, "activate")
+    )
+    return call.response_from_json(
+        {"version": resources.Version.show(blended.version), "created": blended.created}
+    )
+
+
 @SERVICE.rpc("DownloadVersion")
 async def download_version(call: Call, request: pb.DownloadVersionRequest) -> None:
     async with call.gateway.adapters.archive(call.caller, request.name, request.version) as (_, chunks):

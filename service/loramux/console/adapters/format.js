@@ -1,4 +1,4 @@
-// How sizes, times, traffic rules, states and notices are shown.
+// How sizes, times, traffic rules, blends, states and notices are shown.
 
 import { el } from "../dom.js";
 import { troubleOf } from "../models.js";
@@ -18,6 +18,12 @@ export function time(iso) {
 export function rule(traffic) {
   const shares = Object.entries(traffic).map(([version, share]) => `@${version}\u00a0${share}%`);
   return shares.join(", ") || "no traffic";
+}
+
+export function weightedSum(sources) {
+  return Object.entries(sources)
+    .map(([model, weight]) => `${model}\u00a0×\u00a0${weight}`)
+    .join(" + ");
 }
 
 export function stateBadge(version) {

@@ -2,10 +2,11 @@
 
 import { el } from "../dom.js";
 import { note } from "../widgets.js";
-import { rule, time } from "./format.js";
+import { rule, time, weightedSum } from "./format.js";
 
 const ACTIONS = {
   upload: ({ version }) => `Uploaded version ${version}`,
+  blend: ({ version, sources }) => `Blended version ${version} from ${weightedSum(sources)}`,
   set_traffic: () => "Set the traffic",
   rollback: () => "Rolled back",
   delete_version: ({ version }) => `Deleted version ${version}`,

@@ -13,21 +13,29 @@ const ACTIVATION = [
 ];
 const HEAD_TASKS = [["", "As the files say"], "text-classification", "token-classification", "question-answering"];
 
-/** With `adapter`, the form adds a version to it. `onUploaded` gets the new version. */
-export function uploadForm({ bases, server, adapter, onUploaded }) {
-  const name = el("input", {
+export function activationSelect() {
+  return el("select", {}, options(ACTIVATION));
+}
+
+export function nameInput(value) {
+  return el("input", {
     type: "text",
     required: true,
-    value: adapter?.name,
+    value,
     pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,62}",
     title: "Up to 63 letters, digits, dots, hyphens and underscores, starting with a letter or digit.",
     autocapitalize: "off",
     spellcheck: "false",
   });
+}
+
+/** With `adapter`, the form adds a version to it. `onUploaded` gets the new version. */
+export function uploadForm({ bases, server, adapter, onUploaded }) {
+  const name = nameInput(adapter?.name);
   const base = el("select", {}, options(bases));
   const lastBase = adapter?.versions.at(-1).base;
   if (bases.includes(lastBase)) base.value = lastBase;
-  const activate = el("select", {}, options(ACTIVATION));
+  const activate = activationSelect();
   const task = el("select", {}, options(HEAD_TASKS));
   const labels = el("textarea", { rows: 2, "--rows": 2, dir: "auto", placeholder: "As the files say" });
   const otherBase = el("input", { type: "checkbox" });

@@ -2,7 +2,7 @@
 
 import { el } from "../dom.js";
 import { button, counted } from "../widgets.js";
-import { notices, size, stateBadge, time } from "./format.js";
+import { notices, size, stateBadge, time, weightedSum } from "./format.js";
 
 export function versionList(adapter, { download, remove }) {
   const newestFirst = adapter.versions.toSorted((left, right) => right.version - left.version);
@@ -35,6 +35,7 @@ export function versionList(adapter, { download, remove }) {
         time(version.created_at),
         el("br"),
         version.tasks.join(", "),
+        Object.keys(version.sources).length > 0 && [el("br"), `A blend of ${weightedSum(version.sources)}`],
       ),
       version.state === "missing" &&
         el("p", { class: "message failure" }, "The server has lost this version's files. Upload them again to mend it."),

@@ -3,6 +3,7 @@
 import { get, getBases, getEveryPage } from "../api.js";
 import { el, fill } from "../dom.js";
 import { counted, heading, note } from "../widgets.js";
+import { blendForm } from "./blend.js";
 import { adapterDetail } from "./detail.js";
 import { rule, stateBadge } from "./format.js";
 import { uploadForm } from "./upload.js";
@@ -16,11 +17,13 @@ export async function adaptersView({ item }) {
 
   const filter = el("input", { type: "search", "aria-label": "Find an adapter", placeholder: "Find", oninput: draw });
   const list = el("div", { class: "stack" });
+  const blend = blendForm({ onBlended: reload });
   let adapters;
 
   async function reload() {
     adapters = await getEveryPage("v1/adapters");
     filter.hidden = adapters.length < FILTER_FROM;
+    blend.offer(adapters);
     draw();
   }
 
@@ -44,7 +47,7 @@ export async function adaptersView({ item }) {
       "div",
       { class: "columns" },
       el("section", { class: "card stack" }, el("header", {}, el("h2", {}, "Your adapters"), filter), list),
-      uploadForm({ bases, server, onUploaded: reload }),
+      el("div", { class: "stack" }, uploadForm({ bases, server, onUploaded: reload }), blend.element),
     ),
   );
 }

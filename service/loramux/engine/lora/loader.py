@@ -1,11 +1,12 @@
 """Adapters from files: the trial load at upload, and the load that serves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from loramux import tasks
 from loramux.adapters.adapter import Adapter
+from loramux.adapters.blend.write import write_blend
 from loramux.adapters.load import load_adapter
 from loramux.adapters.save import save_adapter
 from loramux.adapters.tokenizer import try_template
@@ -51,6 +52,9 @@ class AdapterLoader:
         save_adapter(loaded, source, destination)
         longest = model.embedding_window or model.window
         return AdapterReport(loaded.method, served, traits.labels, tuple(loaded.notices), longest)
+
+    def blend(self, sources: Mapping[str, tuple[Path, float]], destination: Path) -> list[str]:
+        return write_blend(sources, self._base.blueprint, self._max_rank, destination)
 
     def _flatten(self, adapter: Adapter, pinned: bool) -> FlatAdapter:
         flat = flatten(adapter, self._base.backbone.context.table_rows, self._base.backend.dtype, pinned)
