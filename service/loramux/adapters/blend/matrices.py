@@ -36,7 +36,7 @@ def concatenate(
     [(usual_rank, _)] = Counter(ranks.values()).most_common(1)
     has_bias = any(role == _BIAS for source in sources for _, role in source.loaded.draft.places.values())
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, owners in adapting.items():
         embedding = layers[name].kind == "embedding"
         if embedding and has_bias:
