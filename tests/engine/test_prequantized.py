@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from loramux.errors import StartupError
+from tests.engine.test_more_decoders import MULTIMODAL, saved
 from tests.support.engines import LocalEngine
 from tests.support.models import make_adapter, tiny_base
 from tests.support.parity import TEXTS, Case, generation_error
@@ -125,6 +126,20 @@ def test_an_encoder_in_shards_classifies_and_fills_masks(bases, tmp_path):
             "text-classification": make_adapter(dense, tmp_path / "a"),
         }.items():
             Case(engine, task, adapter, reference=Reference(dense, task, adapter)).check()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_the_text_model_inside_a_multimodal_checkpoint(tmp_path, family):
+    base = saved(tmp_path / "base", family, transformers.AutoModelForImageTextToText, **MULTIMODAL[family])
+    ignore = ["re:.*(lm_head|embed|vision|visual|projector)"]
+    quantized, dense = compress(in_16_bits(base), tmp_path, {"a": scheme(num_bits=4, group_size=16)}, ignore)
+    results = []
+    for model, quantization in ((quantized, "auto"), (dense, "none")):
+        with LocalEngine(model, quantization=quantization) as engine:
+            (result,) = engine.ask("text-generation", TEXTS[0], max_new_tokens=4)
+        results.append([(token.id, token.logprob) for token in result.tokens])
+    torch.testing.assert_close(*map(torch.tensor, results), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])

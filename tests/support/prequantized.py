@@ -54,7 +54,7 @@ def compress(base, folder, groups, ignore=("lm_head", "re:.*embed", "re:.*gate$"
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     tensors, model = load_file(base / WEIGHTS), nn.Module()
-    for key in [key for key, one in tensors.items() if one.ndim == 2]:
+    for key in [key for key, one in tensors.items() if one.ndim == 2 and key.endswith(".weight")]:
         *path, name, _ = key.split(".")
         parent, layer = model, nn.Linear(*reversed(tensors[key].shape), bias=False)
         for part in path:

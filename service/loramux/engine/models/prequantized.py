@@ -61,7 +61,8 @@ class StoredLayer:
 
 def check_settings(saved: dict[str, Any], model: str) -> None:
     """`saved` is the checkpoint's config.json."""
-    settings = saved.get("quantization_config") or {}
+    inner = saved.get("text_config") or {}
+    settings = saved.get("quantization_config") or inner.get("quantization_config") or {}
     if saved.get("compression_config") and not settings:  # transformers would take its codes for weights.
         raise StartupError(f"{model} has an old `compression_config`. Save it again with compressed-tensors.")
     method = settings.get("quant_method", "bitsandbytes")
