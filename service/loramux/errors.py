@@ -49,6 +49,10 @@ class BaseChanged(LoramuxError):
     code = "base_changed"
 
 
+class NeedsForce(LoramuxError):
+    code = "needs_force"
+
+
 class QuotaFull(LoramuxError):
     code = "quota_full"
 

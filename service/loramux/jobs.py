@@ -10,6 +10,8 @@ from loramux.errors import LoramuxError
 
 # "eos_token": the model ended; "stop_sequence": a stop string; "length": the token limit.
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
+# Work that no caller waits for: a copy of a live request, or one of a gate's examples.
+Background = Literal["shadow", "gate"]
 
 
 @dataclass(slots=True)
@@ -26,6 +28,7 @@ class Job:
     timeout: float | None = None  # seconds left; relative, because hosts' clocks differ
     stream: bool = False
     traced: bool = False  # its `Done` has `stages`
+    background: Background | None = None  # it fails as `Overloaded` unless the engine has time to spare
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +112,18 @@ class Done:
     compute_seconds: float
     cached_tokens: int = 0  # of the first prompt
     stages: Sequence[Stage] = ()
+    step_seconds: float = 0.0  # its share of the steps that it was in, by tokens
+    cold: bool = False  # it waited for its adapter to load
 
 
 @dataclass(slots=True)
 class Failed:
     job: str
     error: LoramuxError
+    # What it had used by then, as in `Done`:
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    step_seconds: float = 0.0
 
 
 Event = Delta | Done | Failed

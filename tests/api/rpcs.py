@@ -7,11 +7,11 @@ import pytest
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from loramux.v1 import adapters_pb2, inference_pb2, tenants_pb2
+from loramux.v1 import account_pb2, adapters_pb2, inference_pb2, tenants_pb2
 
 METHODS = {
     method.name: method
-    for module in (inference_pb2, adapters_pb2, tenants_pb2)
+    for module in (inference_pb2, adapters_pb2, tenants_pb2, account_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

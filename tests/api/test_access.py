@@ -19,8 +19,11 @@ OPEN_PATHS = {
     "/v2/health/ready",
 }
 SERVICE_SCOPES = {"InferenceService": "infer", "AdapterService": "manage", "TenantService": "admin"}
+# Any key may ask who it is. Usage is for `manage` and the admin.
+ACCOUNT_REFUSES = {"/v1/me": [], "GetCaller": [], "/v1/usage": ["infer"], "ListUsage": ["infer"]}
 # These name nothing of another tenant's: they list the caller's own, or add to them.
 OWN_ROUTES = {"list_models", "list_adapters", "upload_version"}
+TEXT = {"string_value": "lost"}
 OWN_RPCS = {"ListModels", "ListAdapters", "UploadVersion"}
 # A valid value for every field that a request needs, all aimed at the zoo's adapter `intent`.
 VALUES = {
@@ -39,6 +42,8 @@ VALUES = {
     "tokens": [1],
     "weights": {1: 100},
     "sources": {"intent": 0.5},
+    "task": "text-classification",
+    "examples": [{"inputs": MASKED, "expected": "lost"}],
 }
 
 
@@ -72,6 +77,12 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
         if path in OPEN_PATHS:
             assert (operation["security"], server.anonymous.request(method, path).status_code) == ([], 200)
             continue
+        if path in ACCOUNT_REFUSES:
+            allowed = {key: 403 if scope in ACCOUNT_REFUSES[path] else 200 for scope, key in keys.items()}
+            for key, status in ({None: 401, "wrong": 401} | allowed).items():
+                assert server.client(key).get(path).status_code == status
+            assert "intent" not in tenant.http.get("/v1/usage", params={"group_by": "adapter"}).text
+            continue
         scope = scope_of(path)
         assert operation["security"] == [{"key": [scope]}]
         url = path.format(
@@ -82,7 +93,8 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
             kind = content["schema"].get("anyOf", [content["schema"]])[0]  # A body may be optional.
             kind = schema["components"]["schemas"].get(kind.get("$ref", "").split("/")[-1], kind)
             values = VALUES | {"messages": CHAT} | OWN_FIELDS.get(path.split("/")[-1], {})
-            body = {name: values[name] for name in kind.get("required", [])} | OWN_FIELDS.get(path, {})
+            required = ["weights"] if path.endswith("/traffic") else kind.get("required", [])
+            body = {name: values[name] for name in required} | OWN_FIELDS.get(path, {})
 
         expected = {None: 401, "wrong": 401} | {key: 403 for other, key in keys.items() if other != scope}
         if operation["operationId"] not in OWN_ROUTES:
@@ -103,8 +115,17 @@ def test_every_route_needs_the_right_key(server, zoo, keys, tenant):
 @pytest.mark.parametrize("rpc", METHODS)
 def test_every_rpc_needs_the_right_key(zoo, channel, keys, tenant, rpc):
     method = METHODS[rpc]
+    if rpc in ACCOUNT_REFUSES:
+        assert Rpcs(channel, "wrong").refusal(rpc).code() == StatusCode.UNAUTHENTICATED
+        for scope, key in keys.items():
+            if scope in ACCOUNT_REFUSES[rpc]:
+                assert Rpcs(channel, key).refusal(rpc).code() == StatusCode.PERMISSION_DENIED
+            else:
+                Rpcs(channel, key)(rpc)
+        return
     scope = SERVICE_SCOPES[method.containing_service.name]
-    values = VALUES | ({"name": zoo.tenant.name} if scope == "admin" else {})
+    values = VALUES | {"gate": {"task": VALUES["task"], "examples": [{"inputs": TEXT, "expected": TEXT}]}}
+    values |= {"name": zoo.tenant.name} if scope == "admin" else {}
     fields = {name: values[name] for name in method.input_type.fields_by_name if name in values}
     request = GetMessageClass(method.input_type)(**fields)
 

@@ -7,6 +7,8 @@ import pytest
 import schemathesis
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.struct_pb2 import Value
+from google.protobuf.timestamp_pb2 import Timestamp
 from grpc import StatusCode
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
@@ -33,6 +35,15 @@ MODELS = {
 }
 SOURCES = {"intent": 0.5}
 INPUTS = {"inputs": MASKED, "input": MASKED, "prompt": MASKED, "messages": CHAT, "sources": SOURCES}
+_SCALARS = st.one_of(st.text(max_size=9), st.floats(), st.booleans(), st.none())
+# protobuf builds these from Python's own types.
+WELL_KNOWN = {
+    "Struct": st.dictionaries(st.sampled_from(["stop", "truncation", "max_new_tokens", "x"]), _SCALARS),
+    "Value": st.builds(Value, string_value=st.text(max_size=9)) | st.builds(Value, number_value=st.floats()),
+    "Timestamp": st.builds(
+        Timestamp, seconds=st.integers(-(2**63), 2**63 - 1), nanos=st.integers(-9, 2**31 - 1)
+    ),
+}
 TIMEOUT_SECONDS = 0.5  # a valid request may ask for a great deal of work
 
 
@@ -113,6 +124,8 @@ def values(field: FieldDescriptor, likely: dict) -> st.SearchStrategy:
     if field.message_type and field.message_type.GetOptions().map_entry:
         return st.dictionaries(*(values(part, likely) for part in field.message_type.fields), max_size=3)
     small = st.integers(0, 9)
+    if field.message_type and field.message_type.name in WELL_KNOWN:
+        return WELL_KNOWN[field.message_type.name]
     single = (
         messages(field.message_type, likely)
         if field.message_type

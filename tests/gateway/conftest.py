@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from loramux import logs
-from loramux.gateway import catalog_cache, garbage_collector, pool
+from loramux.gateway import catalog_cache, garbage_collector, gatekeeper, meter, pool, scoring
 from loramux.serving import host
 from tests.gateway.rig import Rig
 
@@ -20,6 +20,10 @@ def quick_loops(monkeypatch):
     for module, name in [
         (catalog_cache, "REFRESH_SECONDS"),
         (garbage_collector, "SWEEP_SECONDS"),
+        (gatekeeper, "LOOK_SECONDS"),
+        (gatekeeper, "REPORT_SECONDS"),
+        (scoring, "RETRY_SECONDS"),
+        (meter, "WRITE_SECONDS"),
         (pool, "PING_SECONDS"),
         (pool, "_SEARCH_SECONDS"),
         (pool, "_RESCAN_SECONDS"),

@@ -140,10 +140,12 @@ class User:
     async def of(cls, gateway, secret):
         return cls(gateway, secret, gateway.inference.authenticate(f"Bearer {secret}"))
 
-    async def upload(self, name, word, *, base="toy", activate=None, padding=0, trained_on=None, **options):
+    async def upload(
+        self, name, word, *, base="toy", activate=None, padding=0, trained_on=None, task=None, **options
+    ):
         async with self.gateway.adapters.upload(self.caller, name, base, activate, **options) as upload:
             write_adapter(upload.folder, word, padding, trained_on)
-            return await upload.commit()
+            return await upload.commit(task)
 
     async def blend(self, name, sources, activate=None):
         return await self.gateway.adapters.blend(self.caller, name, sources, activate)
@@ -162,8 +164,26 @@ class User:
         request = InferenceRequest(model, "text-generation", ["hello"], parameters, "rest", **options)
         return self.gateway.inference.stream(self.caller, request)
 
+    async def adapter(self, name):
+        return await self.gateway.adapters.get(self.caller, name)
+
     async def traffic(self, name):
-        return (await self.gateway.adapters.get(self.caller, name)).traffic
+        return (await self.adapter(name)).traffic
+
+    async def route(self, name, weights, **options):
+        return await self.gateway.adapters.set_traffic(self.caller, name, weights, **options)
+
+    async def stats(self, name, version):
+        return await self.gateway.adapters.stats(self.caller, name, version)
+
+    async def history(self, name):
+        return (await self.gateway.adapters.history(self.caller, name)).items
+
+    async def verdict(self, name, version):
+        async with asyncio.timeout(20):
+            while (found := (await self.adapter(name)).versions[version].evaluation).state == "running":
+                await asyncio.sleep(0.01)
+        return found
 
 
 def metric(gateway, name, **labels):

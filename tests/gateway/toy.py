@@ -2,6 +2,9 @@
 
 An adapter is a word, and classifying gives that word as the label, so a wrong answer is plain to see. A text
 such as "sleep 0.5" takes that long. Generating gives the word over and over, a token each step.
+
+A few words behave otherwise. "echo" gives the text as the label, and "echo but a b" does so for all but the texts
+"a" and "b". A word that starts with "broken" fails every request, and one that starts with "slow" takes 0.1 s.
 """
 
 import contextlib
@@ -93,7 +96,7 @@ class ToyEngine:
         if weights.startswith("bad"):
             raise InvalidAdapter("The weights hold NaN.")
         shutil.copytree(source, destination, dirs_exist_ok=True)
-        return AdapterReport("LORA", self.info.tasks, tuple(labels or ()), ())
+        return AdapterReport("LORA", (task,) if task else self.info.tasks, tuple(labels or ()), ())
 
     def blend(self, sources: Mapping[str, tuple[Path, float]], destination: Path) -> list[str]:
         words = (f"{weight:g}*{(folder / _WEIGHTS).read_text()}" for folder, weight in sources.values())
@@ -127,7 +130,7 @@ class ToyEngine:
                 try:
                     events[each.emit] += self._step(each)
                 except LoramuxError as error:
-                    events[each.emit].append(Failed(each.job.id, error))
+                    events[each.emit].append(Failed(each.job.id, error, generated_tokens=len(each.tokens)))
             for emit, own in events.items():
                 for event in own:
                     if not isinstance(event, Delta):
@@ -144,11 +147,17 @@ class ToyEngine:
         if job.inputs[0] == "":
             raise InvalidInput("Input 0 is empty.")
         word = each.word = each.word or self._load(job)
-        if time.monotonic() < each.due:
+        if word.startswith("broken"):
+            raise LoramuxError("The model failed on this input.")
+        if time.monotonic() < each.due + 0.1 * word.startswith("slow"):
             return []
         if job.task != "text-generation":
-            result = [{"label": word, "score": 1.0}, {"label": f"pid {os.getpid()}", "score": 0.0}]
-            return [Done(job.id, [result for _ in job.inputs], 3, 0, 0.0, 0.0)]
+            labels = [
+                text if word.startswith("echo") and text not in word.split() else word for text in job.inputs
+            ]
+            pid = {"label": f"pid {os.getpid()}", "score": 0.0}
+            results = [[{"label": label, "score": 1.0}, pid] for label in labels]
+            return [Done(job.id, results, 3, 0, 0.0, 0.0, step_seconds=STEP_SECONDS)]
 
         each.due = time.monotonic() + STEP_SECONDS
         each.tokens.append(Token(len(each.tokens), f"{word}{len(each.tokens)} ", 0.0))

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from loramux.errors import NotFound, PermissionDenied
-from loramux.store.records import Limits
+from loramux.store.gates import GateContent
+from loramux.store.records import Limits, Shadow
 from loramux.store.schema import SCHEMA_VERSION
 from tests.gateway.rig import ADMIN, Rig, User
 from tests.support.server import ROOT
@@ -64,3 +65,26 @@ async def test_a_released_store_keeps_its_blends_and_takes_new_ones(store, tmp_p
         sources = {adapter.name: adapter.versions[max(adapter.versions)].sources for adapter in adapters}
         stored = {"mixed": {"intent@2": 0.75, "intent@3": -0.25}} if store.name >= "store-0003" else {}
         assert sources == {"intent": {}, "new": {"intent@3": 2.0}} | stored
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("store", STORES, ids=lambda store: store.name)
+async def test_a_released_store_keeps_its_gates_and_usage_and_takes_new_ones(store, tmp_path):
+    async with Rig(shutil.copytree(store, tmp_path / "data")) as rig:
+        owner, gateway = await User.of(rig.gateway, "fixture-owner"), rig.gateway
+        earlier = 0
+        if store.name >= "store-0004":
+            intent, earlier = await owner.adapter("intent"), 3
+            assert (intent.shadow, intent.guard.restores) == (Shadow(3, 50), {2: 100})
+            assert (await owner.stats("intent", 2)).requests == earlier
+            assert (await gateway.adapters.get_gate(owner.caller, "mixed")).examples[0]["expected"] == "Zoë"
+            assert (await owner.verdict("mixed", 1)).regressions[0].expected == "Zoë"
+            assert owner.caller.key.name == "ci"
+        await owner.ask("intent@2")
+        assert (await gateway.usage.list(owner.caller)).items[0]["requests"] == earlier + 1
+
+        gate = GateContent("text-classification", [{"inputs": "a", "expected": "a"}], min_score=1)
+        await gateway.adapters.set_gate(owner.caller, "intent", gate)
+        await owner.upload("intent", "echo", activate=True)
+        assert (await owner.verdict("intent", 4)).state == "passed"
+        assert await owner.traffic("intent") == {4: 100}

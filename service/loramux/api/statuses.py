@@ -29,6 +29,7 @@ _STATUSES = {
     errors.AlreadyExists.code: Status(409, StatusCode.ALREADY_EXISTS),
     errors.VersionInUse.code: Status(409, StatusCode.FAILED_PRECONDITION),
     errors.BaseChanged.code: Status(409, StatusCode.FAILED_PRECONDITION),
+    errors.NeedsForce.code: Status(409, StatusCode.FAILED_PRECONDITION),
     errors.QuotaFull.code: Status(409, StatusCode.FAILED_PRECONDITION),
     errors.StaleRevision.code: Status(412, StatusCode.ABORTED),
     errors.TooLarge.code: Status(413, StatusCode.INVALID_ARGUMENT),

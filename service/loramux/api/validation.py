@@ -5,10 +5,11 @@ import difflib
 import functools
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, Self, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, create_model, model_validator
 from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
 from loramux.api.json_text import Location, describe_location
@@ -20,6 +21,7 @@ _NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items costs one error
 Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1)]
+Moment = Annotated[datetime, Strict(False), Field(description="ISO 8601. With no zone, it is UTC.")]
 Ignored = Annotated[Any, Field(description="Accepted and ignored: it cannot change the answer.")]
 
 

@@ -13,29 +13,32 @@ from rich.progress import DownloadColumn
 from typer import Argument, Option
 
 from loramux import uploads
-from loramux.cli import changes, terminal
+from loramux.cli import changes, gates, releases, terminal
 from loramux.cli.client import Client, route
-from loramux.cli.options import DEFAULT_URL, Json, Key, Labels, Overwrite, Url, Yes, label_names
+from loramux.cli.options import DEFAULT_URL, AdapterName, Json, Key, Labels, Overwrite, Url, Yes, label_names
 from loramux.cli.sources import MAX_UNPACKED_BYTES, any_adapter
 from loramux.errors import InvalidInput
 
 app = typer.Typer(no_args_is_help=True, help="Upload, blend, release and delete your adapters.")
 
-Name = Annotated[str, Argument(help="The adapter's name.")]
 Model = Annotated[str, Argument(metavar="NAME[@VERSION]", help="An adapter, or one version of it.")]
 Activate = Annotated[
-    bool | None, Option(help="Give it all traffic.", show_default="yes, unless traffic is split")
+    bool | None, Option(help="Give it all traffic.", show_default="yes, unless a note says why not")
+]
+Wait = Annotated[
+    bool, Option(help="If the adapter has a gate, wait for the verdict. A failure exits with 3.")
 ]
 
 
 @app.command()
 def push(
-    name: Name,
+    name: AdapterName,
     source: Annotated[str, Argument(help="A folder, a zip or tar, or a Hub id such as owner/name.")],
     base: Annotated[str, Option(help="The server's name for the base, such as bert.")],
     labels: Labels = None,
     task: Annotated[str | None, Option(help="Which task the head is for, when the files do not say.")] = None,
     activate: Activate = None,
+    wait: Wait = True,
     allow_other_base: Annotated[
         bool, Option("--allow-other-base", help="Accept it though it names another checkpoint as its base.")
     ] = False,
@@ -60,17 +63,18 @@ def push(
         ]
         data = {field: value for field, value in fields.items() if value is not None}
         version, response = client.exchange("POST", path, params=query, data=data, files=parts)
-        traffic = client.call("GET", route("adapters", name))["traffic"]
-    _print_added(version, "Pushed" if response.status_code == 201 else None, traffic, as_json)
+        stack.close()
+        _report_added(client, version, "Pushed" if response.status_code == 201 else None, wait, as_json)
 
 
 @app.command()
 def blend(
-    name: Name,
+    name: AdapterName,
     sources: Annotated[
         list[str], Argument(metavar="NAME[@VERSION]=WEIGHT...", help="Such as `tone@2=0.7 legal=0.3`.")
     ],
     activate: Activate = None,
+    wait: Wait = True,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: Json = False,
@@ -85,8 +89,7 @@ def blend(
     path, query = route("adapters", name, "blends"), {} if activate is None else {"activate": activate}
     with Client(url, key) as client:
         version, response = client.exchange("POST", path, {"sources": weights}, params=query)
-        traffic = client.call("GET", route("adapters", name))["traffic"]
-    _print_added(version, "Blended" if response.status_code == 201 else None, traffic, as_json)
+        _report_added(client, version, "Blended" if response.status_code == 201 else None, wait, as_json)
 
 
 @app.command("list")
@@ -99,22 +102,22 @@ def list_adapters(url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False
         return
     rows = []
     for adapter in adapters:
-        main = _main_version(adapter) or {}
+        main = releases.main_version(adapter)
         rows.append(
             [
                 adapter["name"],
-                main.get("base"),
-                main.get("tasks"),
+                main["base"],
+                main["tasks"],
                 len(adapter["versions"]),
                 _states(adapter["versions"]),
-                _traffic(adapter["traffic"]),
+                releases.describe_traffic(adapter["traffic"]),
             ]
         )
     terminal.print_table(["name", "base", "tasks", "versions", "state", "traffic"], rows)
 
 
 @app.command()
-def show(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False) -> None:
+def show(name: AdapterName, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False) -> None:
     """Show an adapter's versions and traffic."""
     with Client(url, key) as client:
         adapter = client.call("GET", route("adapters", name))
@@ -138,11 +141,16 @@ def show(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = Fa
             for version in adapter["versions"]
         ),
     )
+    releases.print_watching(adapter)
     for version in adapter["versions"]:
+        if version["evaluation"]:
+            gates.print_verdict(version)
         if version.get("sources"):
             terminal.say(f"{name}@{version['version']} is a blend of {_sources(version)}.")
         for notice in version["notices"]:
             terminal.notice(f"{name}@{version['version']}: {notice}")
+    if newest := adapter["versions"][-1]["evaluation"]:
+        gates.print_regressions(newest)
 
 
 @app.command()
@@ -158,10 +166,7 @@ def pull(
     name, number = _name_and_version(model)
     with Client(url, key) as client:
         if number is None:
-            main = _main_version(client.call("GET", route("adapters", name)))
-            if main is None:
-                raise InvalidInput(f"{name} has no versions.")
-            number = main["version"]
+            number = releases.main_version(client.call("GET", route("adapters", name)))["version"]
         path, out = route("adapters", name, "versions", number, "archive"), out or Path(f"{name}-{number}")
         if not overwrite and any((out / file).exists() for file in uploads.ADAPTER_FILE_NAMES):
             raise InvalidInput(
@@ -185,39 +190,19 @@ def pull(
         terminal.say(f"Saved {name}@{number} in {out}.")
 
 
-@app.command("route")
-def set_traffic(
-    name: Name,
-    shares: Annotated[
-        list[str], Argument(metavar="VERSION[=PERCENT]...", help="`3` for all traffic, or `3=90 4=10`.")
-    ],
-    url: Url = DEFAULT_URL,
-    key: Key = None,
-    as_json: Json = False,
-) -> None:
-    """Share an adapter's requests among its versions."""
-    weights: dict[int, int] = {}
-    for share in " ".join(shares).replace(",", " ").split():
-        match = re.fullmatch(r"@?([0-9]+)(?:=([0-9]+)%?)?", share)
-        if not match:
-            raise InvalidInput(f"{share!r} is not a version with a whole percentage, such as 3=90.")
-        if int(match[1]) in weights:
-            raise InvalidInput(f"Version {match[1]} is named twice.")
-        weights[int(match[1])] = int(match[2] or 100)
-    with Client(url, key) as client:
-        _print_traffic(client.call("PUT", route("adapters", name, "traffic"), {"weights": weights}), as_json)
-
-
-@app.command()
-def rollback(name: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False) -> None:
-    """Restore the traffic rule before the current one."""
-    with Client(url, key) as client:
-        _print_traffic(client.call("POST", route("adapters", name, "rollback"), {}), as_json)
+app.command("route")(releases.set_traffic)
+app.command()(releases.rollback)
+app.command()(gates.gate)
+app.command()(releases.stats)
 
 
 @app.command()
 def history(
-    name: Name, limit: changes.Limit = 50, url: Url = DEFAULT_URL, key: Key = None, as_json: Json = False
+    name: AdapterName,
+    limit: changes.Limit = 50,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: Json = False,
 ) -> None:
     """Show who changed an adapter, and when."""
     with Client(url, key) as client:
@@ -252,46 +237,38 @@ def _model_and_weight(source: str) -> tuple[str, float]:
     raise InvalidInput(f"{source!r} is not an adapter with a finite weight, such as tone@2=0.7.")
 
 
-def _main_version(adapter: dict[str, Any]) -> dict[str, Any] | None:
-    """The version with the most traffic, or else the newest."""
-    return max(
-        adapter["versions"],
-        key=lambda version: (adapter["traffic"].get(str(version["version"]), 0), version["version"]),
-        default=None,
-    )
-
-
 def _states(versions: list[dict[str, Any]]) -> str:
     missing = [f"@{version['version']}" for version in versions if version.get("state") == "missing"]
     return f"missing {terminal.first_few(missing, 4)}" if missing else "ready"
-
-
-def _traffic(weights: dict[str, int]) -> str:
-    return ", ".join(f"{percent}% to version {version}" for version, percent in weights.items()) or "none"
 
 
 def _sources(version: dict[str, Any]) -> str:
     return " ".join(f"{model}={weight}" for model, weight in version["sources"].items())
 
 
-def _print_added(version: dict[str, Any], verb: str | None, traffic: dict[str, int], as_json: bool) -> None:
+def _report_added(
+    client: Client, version: dict[str, Any], verb: str | None, wait: bool, as_json: bool
+) -> None:
     """`verb` is None if the adapter already had this version."""
+    scoring = wait and (version["evaluation"] or {}).get("state") == "running"
+    if scoring:
+        version = gates.await_verdict(client, version)
     for notice in version["notices"]:
         terminal.notice(notice)
     if as_json:
         terminal.print_json(version)
-        return
-    terminal.say(f"{verb or 'The same content is already there as'} {version['name']}@{version['version']}.")
-    shown = {field: version[field] for field in ("base", "method", "tasks")}
-    if version["labels"]:
-        shown["labels"] = terminal.first_few(version["labels"])
-    if version.get("sources"):
-        shown["sources"] = _sources(version)
-    terminal.print_fields(shown | {"traffic": _traffic(traffic)})
-
-
-def _print_traffic(adapter: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        terminal.print_json(adapter)
     else:
-        terminal.say(f"{adapter['name']} sends {_traffic(adapter['traffic'])}.")
+        terminal.say(
+            f"{verb or 'The same content is already there as'} {version['name']}@{version['version']}."
+        )
+        shown = {field: version[field] for field in ("base", "method", "tasks")}
+        if version["labels"]:
+            shown["labels"] = terminal.first_few(version["labels"])
+        if version["sources"]:
+            shown["sources"] = _sources(version)
+        terminal.print_fields(shown | {"traffic": releases.describe_traffic(version["traffic"])})
+        if scoring:
+            gates.print_verdict(version)
+            gates.print_regressions(version["evaluation"])
+    if scoring and version["evaluation"]["state"] == "failed":
+        raise typer.Exit(terminal.BOUND_MISSED)

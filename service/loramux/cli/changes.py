@@ -37,7 +37,7 @@ def print_history(client: Client, path: str, limit: int, as_json: bool) -> None:
         (
             [
                 terminal.moment(change["at"]),
-                change["actor"],
+                f"{change['actor_name']} ({change['actor']})" if change["actor_name"] else change["actor"],
                 change["action"],
                 change["adapter"],
                 [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in change["detail"].items()],

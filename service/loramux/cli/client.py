@@ -88,9 +88,9 @@ class Client:
     def call(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
         return self.exchange(method, path, body, **options)[0]
 
-    def items(self, path: str, page_size: int = 100) -> Iterator[Any]:
+    def items(self, path: str, page_size: int = 100, filters: dict[str, Any] | None = None) -> Iterator[Any]:
         """The items of every page."""
-        query = {"page_size": page_size}
+        query = {"page_size": page_size, **(filters or {})}
         while True:
             page = self.call("GET", path, params=query)
             yield from page["items"]

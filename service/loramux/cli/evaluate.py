@@ -12,7 +12,7 @@ from typer import Argument, Option
 from loramux.cli import options, tasks, terminal
 from loramux.cli.batches import Job, Sender
 from loramux.cli.client import Client, RequestFailed, route
-from loramux.cli.measures import Case, Measure, measure_for
+from loramux.datafiles.cases import Case, cases_of
 from loramux.datafiles.examples import (
     LabelledTask,
     ScoredTask,
@@ -21,15 +21,13 @@ from loramux.datafiles.examples import (
     labels_in,
     read_as_written,
 )
+from loramux.datafiles.measures import Measure, labels_for, measure_for
 from loramux.datafiles.scores import Scores
 from loramux.datafiles.tags import kinds_of
 from loramux.errors import InvalidInput
 
-BOUND_MISSED = 3  # the exit status; 1 is an error and 2 a wrong command
 _ROWS_SHOWN = 20
 _TAGS_SHOWN = 40
-# Tasks whose labels are not those of an adapter's head.
-_LABELS = {"next-sentence-prediction": ["IsNext", "NotNext"], "zero-shot-classification": []}
 
 
 def evaluate(
@@ -74,23 +72,22 @@ def evaluate(
         names = [model] if against is None else [model, against]
         versions = [_only_version(client, name) for name in names]
         descriptions = [client.call("GET", route("models", version)) for version in versions]
-        task = task or _only_task(model, descriptions[0]["tasks"])
+        task = task or only_task(model, descriptions[0]["tasks"])
         written = read_as_written(data, task, reading, skip_bad_rows)
-        # Each model has its own spelling of the labels, and so its own measure.
-        measures = []
-        for name, description in zip(names, descriptions, strict=True):
-            known = _LABELS.get(task, description["labels"])
-            examples = in_one_spelling(written, known, reading.notify)
-            _check_labels(name, known, examples)
-            measures.append(measure_for(task, examples))
-        measure = measures[0]
+        # Each model has its own spelling of the labels, and so its own cases.
+        spelled = [
+            spelled_for(name, labels_for(task, description["labels"]), written)
+            for name, description in zip(names, descriptions, strict=True)
+        ]
+        cases = [cases_of(task, examples) for examples in spelled]
+        by_word = task == "token-classification" and spelled[0][0].tags_every_word
+        measure = measure_for(task, cases[0], by_word)
         parameters = measure.parameters | tasks.parse_parameters(parameter)
         senders = [
             Sender(client, task, version, parameters, retry_seconds, pins=False) for version in versions
         ]
         runs = [
-            _ask(sender, own.cases, concurrency, skip_bad_rows)
-            for sender, own in zip(senders, measures, strict=True)
+            _ask(sender, own, concurrency, skip_bad_rows) for sender, own in zip(senders, cases, strict=True)
         ]
 
     # Both models are scored on the same rows.
@@ -111,7 +108,7 @@ def evaluate(
         _print_report(report, summaries)
     if missed:
         terminal.error(" ".join(missed))
-        raise typer.Exit(BOUND_MISSED)
+        raise typer.Exit(terminal.BOUND_MISSED)
 
 
 def _only_version(client: Client, model: str) -> str:
@@ -138,7 +135,7 @@ def _split(versions: Iterable[str]) -> InvalidInput:
     )
 
 
-def _only_task(model: str, served: list[str]) -> Any:
+def only_task(model: str, served: list[str]) -> Any:
     """What the model was made for. Most can also give vectors, and some can do more on the side."""
     fitting = [task for task in served if task in (*get_args(LabelledTask), "question-answering")]
     fitting = fitting or [task for task in served if task in get_args(ScoredTask)]
@@ -149,7 +146,14 @@ def _only_task(model: str, served: list[str]) -> Any:
     return fitting[0]
 
 
-def _check_labels(model: str, known: list[str], examples: Sequence[Any]) -> None:
+def spelled_for(model: str, known: Sequence[str], written: list[Any]) -> list[Any]:
+    """The examples, with their labels as the model spells them."""
+    examples = in_one_spelling(written, known, terminal.notice)
+    _check_labels(model, known, examples)
+    return examples
+
+
+def _check_labels(model: str, known: Sequence[str], examples: Sequence[Any]) -> None:
     """Labels that are spelled another way would give a low score that says nothing about the model."""
     wanted = set(labels_in(examples))
     if not (known and wanted):
@@ -184,7 +188,7 @@ def _ask(sender: Sender, cases: list[Case], concurrency: int, skip_bad_rows: boo
             if len(sender.versions) > 1:
                 raise _split(sender.versions)
             if job.problem:
-                complaint = f"{sender.model} refuses row {job.source.example.row}: {job.problem}"
+                complaint = f"{sender.model} refuses row {job.source.row}: {job.problem}"
                 if not skip_bad_rows:
                     raise InvalidInput(f"{complaint} To go on without it, pass --skip-bad-rows.")
                 terminal.notice(complaint)
@@ -217,7 +221,7 @@ def _changes(measure: Measure, rows: list[tuple[Job[Case], ...]]) -> list[dict[s
         gain = other - score if name == "perplexity" else score - other
         changes.append(
             {
-                "row": case.example.row,
+                "row": case.row,
                 "input": case.input,
                 "expected": measure.show(case, case.expected),
                 "answer": now,

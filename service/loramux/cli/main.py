@@ -13,6 +13,7 @@ from loramux.cli.evaluate import evaluate
 from loramux.cli.run import models, run
 from loramux.cli.serve import serve
 from loramux.cli.train import merge, train
+from loramux.cli.usage import usage
 from loramux.errors import LoramuxError
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ app.command()(check)
 app.command()(run)
 app.command()(models)
 app.command("eval")(evaluate)
+app.command()(usage)
 app.command()(train)
 app.command()(merge)
 app.add_typer(adapters.app, name="adapters")

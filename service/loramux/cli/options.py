@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from loramux.cli import terminal
 from loramux.datafiles import Format, ReadOptions
@@ -20,6 +20,7 @@ Url = Annotated[
     str, Option("--url", envvar="LORAMUX_URL", help="The server's address.", rich_help_panel=_SERVER)
 ]
 Key = Annotated[str | None, Option("--key", envvar="LORAMUX_KEY", help="Your key.", rich_help_panel=_SERVER)]
+AdapterName = Annotated[str, Argument(metavar="NAME", help="The adapter's name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]

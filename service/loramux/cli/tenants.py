@@ -23,6 +23,7 @@ AdminKey = Annotated[
         "--key", envvar=["LORAMUX_ADMIN_KEY", "LORAMUX_KEY"], help="The admin key.", rich_help_panel="Server"
     ),
 ]
+_TENANT_FIELDS = ("name", "id", "key_id", "adapter_count", "storage_bytes", "bases")
 _LIMITS = "Limits (a number, or `default`)"
 Weight = Annotated[str | None, Option(help="Its share when tenants compete.", rich_help_panel=_LIMITS)]
 PerGateway = Annotated[str | None, Option(help="For each gateway replica.", rich_help_panel=_LIMITS)]
@@ -92,7 +93,7 @@ def list_tenants(url: Url = DEFAULT_URL, key: AdminKey = None, as_json: Json = F
 
 @app.command()
 def show(name: Name, url: Url = DEFAULT_URL, key: AdminKey = None, as_json: Json = False) -> None:
-    """Show a tenant's limits."""
+    """Show a tenant's limits, and what it stores."""
     with Client(url, key) as client:
         _print_tenant(client.call("GET", route("tenants", name)), as_json)
 
@@ -123,17 +124,27 @@ def create_key(
     scope: Annotated[
         list[str] | None, Option(help="infer or manage. May be repeated.", show_default="both")
     ] = None,
+    key_name: Annotated[str | None, Option("--name", help="What the history calls it, such as ci.")] = None,
+    expires_at: Annotated[
+        str | None, Option(help="A date, or a time in ISO 8601. With no zone, it is UTC.")
+    ] = None,
     url: Url = DEFAULT_URL,
     key: AdminKey = None,
     as_json: Json = False,
 ) -> None:
     """Make a key for a tenant."""
     with Client(url, key) as client:
-        made = client.call("POST", route("tenants", name, "keys"), {"scopes": scope})
+        made = client.call(
+            "POST",
+            route("tenants", name, "keys"),
+            {"scopes": scope, "name": key_name, "expires_at": expires_at},
+        )
     if as_json:
         terminal.print_json(made)
         return
-    terminal.print_fields({"id": made["id"], "scopes": made["scopes"]})
+    terminal.print_fields(
+        {field: made[field] for field in ("id", "name", "scopes", "expires_at") if made[field]}
+    )
     _print_secret(made["key"])
 
 
@@ -145,8 +156,12 @@ def list_keys(name: Name, url: Url = DEFAULT_URL, key: AdminKey = None, as_json:
     if as_json:
         terminal.print_json(items)
         return
-    rows = ([item["id"], item["scopes"], terminal.moment(item["created_at"])] for item in items)
-    terminal.print_table(["id", "scopes", "created"], rows)
+    times = ("created_at", "expires_at", "last_used_at")
+    rows = (
+        [item["id"], item["scopes"], *(item[at] and terminal.moment(item[at]) for at in times), item["name"]]
+        for item in items
+    )
+    terminal.print_table(["id", "scopes", "created", "expires", "last used", "name"], rows)
 
 
 @keys.command("delete")
@@ -195,9 +210,7 @@ def _print_tenant(tenant: dict[str, Any], as_json: bool) -> None:
         terminal.print_json(tenant)
         return
     limits = {limit: "default" if value is None else str(value) for limit, value in tenant["limits"].items()}
-    terminal.print_fields(
-        {field: tenant[field] for field in ("name", "id", "key_id") if field in tenant} | limits
-    )
+    terminal.print_fields({field: tenant[field] for field in _TENANT_FIELDS if field in tenant} | limits)
     if "key" in tenant:
         _print_secret(tenant["key"])
 

@@ -60,6 +60,11 @@ class TaggedSentence:
     def text(self) -> str:
         return " ".join(self.words)
 
+    @property
+    def tags_every_word(self) -> bool:
+        """As parts of speech do, where entities leave most words outside."""
+        return not (self.scheme.outside or self.scheme.has_prefixes)
+
     def word_starts(self) -> list[int]:
         return list(accumulate((len(word) + 1 for word in self.words[:-1]), initial=0))
 

@@ -29,17 +29,32 @@ def classification_scores(
 
 
 def tagging_scores(sentences: Sequence[TaggedSentence], predicted: Sequence[Collection[Span]]) -> Scores:
+    compare = word_scores if sentences[0].tags_every_word else entity_scores
+    return compare([sentence.spans() for sentence in sentences], predicted)
+
+
+def word_scores(expected: Sequence[Collection[Span]], predicted: Sequence[Collection[Span]]) -> Scores:
+    words = [(word, spans) for words, spans in zip(expected, predicted, strict=True) for word in words]
+    return {"accuracy": fmean(word.kind == _kind_at(word.start, spans) for word, spans in words)}
+
+
+def entity_scores(expected: Sequence[Collection[Span]], predicted: Sequence[Collection[Span]]) -> Scores:
     """Spans are in characters. An entity counts when its kind and both its ends are right, as in CoNLL."""
-    expected = [sentence.spans() for sentence in sentences]
-    if not (sentences[0].scheme.outside or sentences[0].scheme.has_prefixes):
-        words = [(word, spans) for words, spans in zip(expected, predicted, strict=True) for word in words]
-        return {"accuracy": fmean(word.kind == _kind_at(word.start, spans) for word, spans in words)}
     right = sum(len(set(wanted) & set(given)) for wanted, given in zip(expected, predicted, strict=True))
     wanted_count, given_count = sum(map(len, expected)), sum(map(len, predicted))
     return {
         "entity_f1": 2 * right / (wanted_count + given_count) if wanted_count + given_count else 1.0,
         "precision": right / given_count if given_count else float(not wanted_count),
         "recall": right / wanted_count if wanted_count else float(not given_count),
+    }
+
+
+def mask_scores(expected: Sequence[str], predicted: Sequence[Sequence[str]]) -> Scores:
+    """Each prediction is the candidates in lower case, best first."""
+    pairs = [(word.casefold(), words) for word, words in zip(expected, predicted, strict=True)]
+    return {
+        "accuracy": fmean(word in words[:1] for word, words in pairs),
+        "top_5_accuracy": fmean(word in words[:5] for word, words in pairs),
     }
 
 

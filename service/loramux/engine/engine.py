@@ -28,17 +28,19 @@ from loramux.engine.models.checkpoint import locate
 from loramux.engine.planning import Planner
 from loramux.engine.scheduler import PaddedScheduler, PagedScheduler, Scheduler
 from loramux.engine.sequence import Emit, Request
+from loramux.engine.spare_time import SpareTime
 from loramux.engine.stats import Observations
 from loramux.engine.step_loop import StepLoop
 from loramux.engine.text_stage import TextStage
 from loramux.engine.transfer import SideStream
 from loramux.engine_settings import EngineSettings
-from loramux.errors import Cancelled, DeadlineExceeded, LoramuxError, StartupError, Unavailable
+from loramux.errors import Cancelled, DeadlineExceeded, LoramuxError, Overloaded, StartupError, Unavailable
 from loramux.jobs import AdapterReport, BaseInfo, Delta, Done, EngineStats, Event, Failed, Job
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05  # how often deadlines are checked while jobs wait for their adapters
+_NO_SPARE_TIME = "The model has no time to spare for background work."
 
 
 class Engine:
@@ -51,6 +53,8 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox: dict[Emit, list[Event]] = defaultdict(list)
         self._observations = Observations()
+        self._spare_time = SpareTime()
+        self._shadows: set[Request] = set()  # those that the scheduler has
         self._busy_since: float | None = None
         self._text = TextStage(_compute_alone)
         self._admitters = ThreadPoolExecutor(2, "loramux-admit", _compute_alone)
@@ -220,7 +224,7 @@ class Engine:
             paged = PagedScheduler if base.packed else PaddedScheduler
             self._scheduler = paged(limits.step_tokens, self._cache.pool, limits.sequences, self._pages)
         runner, overlap = ModelRunner(base, self._cache.resident), backend.kernels.overlaps and base.packed
-        self._steps = StepLoop(self._scheduler, runner, form, overlap, self._observations)
+        self._steps = StepLoop(self._scheduler, runner, form, overlap, self._observations, self._spare_time)
         self._next_deadline = float("inf")
         model = self._planner.model(None)
         served = tasks.served_by(model)
@@ -235,9 +239,10 @@ class Engine:
         self._read_inbox()
         progress = self._steps.step()
         if progress is None:
-            self._busy_since = None
-            with contextlib.suppress(queue.Empty):
-                self._inbox.get(timeout=_IDLE_SECONDS if self._requests else None)()
+            self._wait_for_work()
+        elif self._shadows and self._scheduler.keeps_callers_waiting:
+            for request in list(self._shadows):
+                self._end(request, Overloaded(_NO_SPARE_TIME))
         for request, news in progress or ():
             if isinstance(news, Delta):
                 self._outbox[request.emit].append(news)
@@ -246,6 +251,14 @@ class Engine:
             else:
                 self._end(request, news)
         self._read_inbox()
+
+    def _wait_for_work(self) -> None:
+        self._busy_since, since, action = None, time.monotonic(), None
+        with contextlib.suppress(queue.Empty):
+            action = self._inbox.get(timeout=_IDLE_SECONDS if self._requests else None)
+        self._spare_time.record(time.monotonic() - since, {})
+        if action:
+            action()
 
     def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
@@ -277,8 +290,12 @@ class Engine:
             self._release(request)
         elif error:
             self._end(request, error)
+        elif request.job.background and not self._spare_time.allows(request.job.background):
+            self._end(request, Overloaded(_NO_SPARE_TIME))
         elif request.sequences:
             self._scheduler.add(request.sequences)
+            if request.job.background == "shadow":
+                self._shadows.add(request)
         else:
             self._answer(request)
 
@@ -289,6 +306,7 @@ class Engine:
             if not request.cancelled:
                 self._admission.leave(request.job, request.cost)
         request.ended = True
+        self._shadows.discard(request)
         if request.enqueued:
             if request.unfinished:
                 self._scheduler.finish(request.sequences)
@@ -296,9 +314,11 @@ class Engine:
         if not isinstance(ending, Done | LoramuxError):
             logger.error("A job failed.", exc_info=ending)
             ending = LoramuxError("The server failed while answering. Its log has the cause.")
-        self._outbox[request.emit].append(
-            ending if isinstance(ending, Done) else Failed(request.job.id, ending)
-        )
+        if isinstance(ending, Done):
+            self._outbox[request.emit].append(ending)
+        else:
+            tokens = request.count_tokens() if request.started else (0, 0)
+            self._outbox[request.emit].append(Failed(request.job.id, ending, *tokens, request.step_seconds))
 
     def _release(self, request: Request) -> None:
         if request.job.digest is not None:

@@ -102,15 +102,14 @@ class Planner:
             if index:
                 yield
             results.append(plan.finish([next(reads) for _ in plan.passes]))
-        prompt_tokens = sum(p.prompt_tokens or sum(len(work.ids) for work in p.passes) for p in request.plans)
-        generated = sum(s.work.state.generated for s in sequences if s.work.state)
         now = time.monotonic()
         started = request.started or now
         stages = request.stages(now) if request.job.traced else ()
         timings = started - request.arrived, now - started
         return Done(
-            request.job.id, results, prompt_tokens, generated, *timings, request.cached_tokens, stages
-        )
+            request.job.id, results, *request.count_tokens(), *timings, request.cached_tokens, stages,
+            request.step_seconds, request.cold,
+        )  # fmt: skip
 
     def _sequence(self, request: Request, index: int, work: Pass) -> Sequence:
         adapter = request.adapter.traits if request.adapter else Traits()

@@ -63,13 +63,21 @@ class Scheduler:
     def busy(self) -> bool:
         return any(tenant.busy for tenant in self._tenants.values())
 
+    @property
+    def keeps_callers_waiting(self) -> bool:
+        queues = (queue for tenant in self._tenants.values() for queue in (tenant.ready, tenant.waiting))
+        return any(queue and not queue[0].request.job.background for queue in queues)
+
     def add(self, sequences: list[Sequence]) -> None:
         job = sequences[0].request.job
         tenant = self._tenants.setdefault(job.tenant, _Tenant(job.weight))
         tenant.weight = job.weight
         if not (tenant.waiting or tenant.ready):
             tenant.served = max(tenant.served, self._clock)
-        tenant.waiting.extend(sequences)
+        behind = []  # A caller's sequences go ahead of the same tenant's background work.
+        while not job.background and tenant.waiting and tenant.waiting[-1].request.job.background:
+            behind.append(tenant.waiting.pop())
+        tenant.waiting.extend([*sequences, *reversed(behind)])
 
     def schedule(self) -> list[Chunk]:
         self._forget_idle()

@@ -29,6 +29,7 @@ class Request:
     started: float | None = None  # its first step
     cached_tokens: int = 0  # of its first sequence's prompt, taken from the prefix cache
     first_token_at: float | None = None
+    step_seconds: float = 0.0
     adapter: AdapterSpec | None = None
     plans: list[Plan] = field(default_factory=list)
     sequences: list["Sequence"] = field(default_factory=list)
@@ -41,6 +42,17 @@ class Request:
     @property
     def owner(self) -> Owner:
         return self.job.tenant, self.job.digest
+
+    @property
+    def cold(self) -> bool:
+        """Whether it waited for its adapter to load."""
+        return bool(self.adapter and self.adapter.loads and self.adapter.loads[-1][1] > self.arrived)
+
+    def count_tokens(self) -> tuple[int, int]:
+        """Those of its prompts, and those generated so far."""
+        read = sum(plan.prompt_tokens or sum(len(work.ids) for work in plan.passes) for plan in self.plans)
+        passes = (work for plan in self.plans for work in plan.passes)
+        return read, sum(work.state.generated for work in passes if work.state)
 
     def stages(self, ended: float) -> list[Stage]:
         started = self.started or ended

@@ -17,9 +17,10 @@ from loramux.engine.batch import Batch, BatchFormat, StepOutput, build_batch, ro
 from loramux.engine.model_runner import ModelRunner, RunningStep
 from loramux.engine.scheduler import Scheduler
 from loramux.engine.sequence import NO_ADAPTER, Chunk, Request, Sequence
+from loramux.engine.spare_time import SpareTime
 from loramux.engine.stats import Observations
 from loramux.errors import InvalidAdapter, LoramuxError, Overloaded
-from loramux.jobs import Delta
+from loramux.jobs import Background, Delta
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +48,11 @@ class StepLoop:
         form: BatchFormat,
         overlap: bool,
         observations: Observations,
+        spare_time: SpareTime,
     ) -> None:
         self.scheduler, self._runner, self._form = scheduler, runner, form
         self._overlap, self._observations = overlap, observations
+        self._spare_time = spare_time
         self._unrecorded: _Launched | None = None
         self._recorded_at = 0.0
         self._unprepared: dict[str, deque[Sequence]] = defaultdict(deque)  # by tenant
@@ -162,6 +165,17 @@ class StepLoop:
         # Steps overlap, so one's time starts no earlier than the last one's end.
         since, self._recorded_at = max(launched.started, self._recorded_at), time.monotonic()
         observe("step_duration_seconds", self._recorded_at - since)
+        self._share_time(chunks, self._recorded_at - since)
+
+    def _share_time(self, chunks: list[Chunk], seconds: float) -> None:
+        rows = [tokens * (sequence.width if sequence.has_forked else 1) for sequence, tokens, _ in chunks]
+        row_seconds = seconds / sum(rows)
+        spent: dict[Background | None, float] = defaultdict(float)
+        for chunk, count in zip(chunks, rows, strict=True):
+            request = chunk.sequence.request
+            request.step_seconds += count * row_seconds
+            spent[request.job.background] += count * row_seconds
+        self._spare_time.record(seconds, spent)
 
     def _record_tokens(self, launched: _Launched, output: StepOutput, now: float) -> None:
         firsts, gaps = [], []

@@ -6,17 +6,22 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import BinaryIO, TypeVar
 
 from loramux.errors import AlreadyExists, InvalidInput, NotFound, Unavailable
-from loramux.gateway import blending
+from loramux.gateway import blending, gate_examples
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.inventory import Inventory
+from loramux.gateway.meter import Meter
 from loramux.gateway.names import check_name, is_name, quoted
 from loramux.gateway.paging import page_by_name, page_history
 from loramux.gateway.pool import EnginePool
-from loramux.gateway.types import Caller, Page, Uploaded
+from loramux.gateway.types import Caller, Page
 from loramux.gateway.uploading import Upload, Uploader
+from loramux.parameters import check_range
+from loramux.store import counts
 from loramux.store.adapter_store import AdapterStore
-from loramux.store.records import Adapter, Change, Version
-from loramux.store.releases import AdapterEditor
+from loramux.store.gates import GateContent, GateEditor, read_gate
+from loramux.store.records import Adapter, Change, Guard, Shadow, Version
+from loramux.store.releases import Uploaded, check_revision
+from loramux.store.tallies import Tally
 
 T = TypeVar("T")
 
@@ -33,6 +38,7 @@ class Adapters:
         pools: Mapping[str, EnginePool],
         uploader: Uploader,
         inventory: Inventory,
+        meter: Meter,
         max_adapter_bytes: int,
     ) -> None:
         self._cache = cache
@@ -40,6 +46,7 @@ class Adapters:
         self._pools = pools
         self._uploader = uploader
         self._inventory = inventory
+        self._meter = meter
         self._max_adapter_bytes = max_adapter_bytes
 
     @contextlib.asynccontextmanager
@@ -50,6 +57,7 @@ class Adapters:
         base: str,
         activate: bool | None = None,
         allow_other_base: bool = False,
+        if_match: int | None = None,
     ) -> AsyncIterator[Upload]:
         """Begin an upload. Entering refuses a bad name, base or scope before any byte is read."""
         tenant = caller.tenant_for("manage")
@@ -58,8 +66,9 @@ class Adapters:
             raise NotFound(f"There is no base {quoted(base)}. The bases are {', '.join(self._pools)}.")
         if name in self._pools and self._cache.adapter(tenant.id, name) is None:
             raise AlreadyExists(f"`{name}` is the name of a base. Give the adapter another.")
-        if self._cache.state != "ok":
+        if self._cache.state != "ok" or if_match is not None:
             await self._cache.refresh()
+        check_revision(name, self._cache.adapter(tenant.id, name), if_match)
         self._pools[base].check(None)
         with self._uploader.workspace(tenant.id) as work:
             (work / "sent").mkdir()
@@ -72,17 +81,23 @@ class Adapters:
                 self._pools[base],
                 activate,
                 allow_other_base,
+                if_match,
             )
 
     async def blend(
-        self, caller: Caller, name: str, weights: Mapping[str, float], activate: bool | None = None
+        self,
+        caller: Caller,
+        name: str,
+        weights: Mapping[str, float],
+        activate: bool | None = None,
+        if_match: int | None = None,
     ) -> Uploaded:
         """Add a version that is a weighted sum of others. `weights` are by names such as `tone@2` or `legal`."""
         tenant = caller.tenant_for("manage")
         await self._cache.catch_up()
         own = self._cache.adapters.get(tenant.id, {})
         sources = blending.resolve_sources(weights, own, self._pools, self._max_adapter_bytes)
-        async with self.upload(caller, name, sources[0].version.base, activate) as upload:
+        async with self.upload(caller, name, sources[0].version.base, activate, if_match=if_match) as upload:
             try:
                 return await upload.blend(sources)
             except Unavailable:
@@ -117,33 +132,37 @@ class Adapters:
     ) -> AsyncIterator[tuple[Version, AsyncIterator[bytes]]]:
         """The version, and its zip (`size_bytes` long) in chunks. Entering checks the digest."""
         tenant = caller.tenant_for("manage")
-        found = (await self.get(caller, name)).versions.get(version)
-        if found is None:
-            raise NotFound(f"`{name}` has no version {version}.")
+        found = await self._version(caller, name, version)
         with self._uploader.workspace(tenant.id) as work:
             await asyncio.to_thread(self._adapter_store.download, tenant.id, found.digest, work / "archive")
             with (work / "archive").open("rb") as file:
                 yield found, _chunks(file)
 
     async def set_traffic(
-        self, caller: Caller, name: str, weights: dict[int, int], if_match: int | None = None
+        self,
+        caller: Caller,
+        name: str,
+        weights: dict[int, int] | None,
+        if_match: int | None = None,
+        shadow: Shadow | None = None,
+        guard: Guard | None = None,
+        force: bool = False,
     ) -> Adapter:
-        """`weights` are whole percentages by version."""
+        """`weights` are whole percentages by version; None keeps them. A shadow or guard that is not given ends."""
         tenant = caller.tenant_for("manage")
-        if any(weight != int(weight) or weight < 0 for weight in weights.values()):
-            raise InvalidInput("Traffic weights must be whole percentages, from 0 to 100.")
-        if sum(weights.values()) != 100:
-            raise InvalidInput(f"Traffic weights must sum to 100, and these sum to {sum(weights.values())}.")
-        adapter = await self._change(caller, name, if_match, lambda release: release.set_traffic(weights))
+        _check_rule(weights, shadow, guard)
+        adapter = await self._change(
+            caller, name, if_match, lambda editor: editor.set_traffic(weights, shadow, guard, force)
+        )
         return self._inventory.with_states(tenant.id, adapter)
 
     async def rollback(self, caller: Caller, name: str, if_match: int | None = None) -> Adapter:
         """Restore the traffic rule before the current one. Each further call goes one rule further back."""
-        adapter = await self._change(caller, name, if_match, AdapterEditor.rollback)
+        adapter = await self._change(caller, name, if_match, GateEditor.rollback)
         return self._inventory.with_states(caller.tenant_for("manage").id, adapter)
 
     async def delete(self, caller: Caller, name: str, if_match: int | None = None) -> None:
-        await self._change(caller, name, if_match, AdapterEditor.delete)
+        await self._change(caller, name, if_match, GateEditor.delete)
 
     async def delete_version(
         self, caller: Caller, name: str, version: int, if_match: int | None = None
@@ -162,15 +181,64 @@ class Adapters:
             raise _no_adapter(name)
         return page
 
+    async def stats(self, caller: Caller, name: str, version: int) -> Tally:
+        """Since it was uploaded. Other gateways' counts may be a few seconds behind."""
+        tenant = caller.tenant_for("manage")
+        await self._version(caller, name, version)
+        await self._meter.write()
+        return await self._cache.read(
+            lambda catalog: counts.read_tally(catalog.database, tenant.id, name, version)
+        )
+
+    async def set_gate(
+        self, caller: Caller, name: str, content: GateContent, if_match: int | None = None
+    ) -> GateContent:
+        """Versions that are uploaded from now on are scored before they get traffic."""
+        content = await asyncio.to_thread(gate_examples.checked, content, await self.get(caller, name))
+        metric = gate_examples.metric_of(content.task)
+        await self._change(caller, name, if_match, lambda editor: editor.set_gate(content, metric))
+        return content
+
+    async def get_gate(self, caller: Caller, name: str) -> GateContent:
+        tenant = caller.tenant_for("manage")
+        await self.get(caller, name)
+        return await self._cache.read(lambda catalog: read_gate(catalog.database, tenant.id, name))
+
+    async def delete_gate(self, caller: Caller, name: str, if_match: int | None = None) -> None:
+        await self._change(caller, name, if_match, GateEditor.delete_gate)
+
+    async def _version(self, caller: Caller, name: str, number: int) -> Version:
+        found = (await self.get(caller, name)).versions.get(number)
+        if found is None:
+            raise NotFound(f"`{name}` has no version {number}.")
+        return found
+
     async def _change(
-        self, caller: Caller, name: str, if_match: int | None, change: Callable[[AdapterEditor], T]
+        self, caller: Caller, name: str, if_match: int | None, change: Callable[[GateEditor], T]
     ) -> T:
         tenant = caller.tenant_for("manage")
         if not is_name(name):
             raise _no_adapter(name)
         return await self._cache.write(
-            caller.actor, lambda edit: change(AdapterEditor(edit, tenant.id, name, if_match))
+            caller.actor, lambda edit: change(GateEditor(edit, tenant.id, name, if_match))
         )
+
+
+def _check_rule(weights: dict[int, int] | None, shadow: Shadow | None, guard: Guard | None) -> None:
+    if weights is None and not (shadow or guard):
+        raise InvalidInput("`weights` is required, unless there is a `shadow` or a `guard`.")
+    if weights is not None:
+        if any(weight != int(weight) or weight < 0 for weight in weights.values()):
+            raise InvalidInput("Traffic weights must be whole percentages, from 0 to 100.")
+        if sum(weights.values()) != 100:
+            raise InvalidInput(f"Traffic weights must sum to 100, and these sum to {sum(weights.values())}.")
+    if shadow:
+        check_range("shadow.percent", shadow.percent, 0, 100)
+    if guard:
+        check_range("guard.max_error_rate", guard.max_error_rate, 0, 1)
+        check_range("guard.max_latency_ratio", guard.max_latency_ratio, 1)
+        if guard.max_error_rate is None and guard.max_latency_ratio is None:
+            raise InvalidInput("A `guard` needs `max_error_rate`, `max_latency_ratio` or both.")
 
 
 def _no_adapter(name: str) -> NotFound:

@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 from loramux.errors import DeadlineExceeded, InvalidInput, LoramuxError
 from loramux.gateway.messages import SILENCE_SECONDS, Envelope, Greeting, PeerLost, ReplicaStatus
-from loramux.jobs import Delta, Done, Job
+from loramux.jobs import Delta, Done, Failed, Job
 
 _ENVELOPE_BYTES = 16 << 20
 # Each call to a replica takes CPU time from its engine. So while several jobs are running, the next envelope is
 # sent no sooner than this after the last. A lone caller's jobs are never delayed.
 _BUSY_SECONDS = 0.005
+
+Charge = Callable[[Done | Failed], None]  # takes what a job used
 
 
 class PendingJob:
@@ -21,6 +23,7 @@ class PendingJob:
 
     __slots__ = (
         "_waiter",
+        "charge",
         "client",
         "deadline",
         "deltas",
@@ -32,7 +35,8 @@ class PendingJob:
         "tried",
     )
 
-    def __init__(self, job: Job, fingerprint: str | None, deadline: float) -> None:
+    def __init__(self, job: Job, fingerprint: str | None, deadline: float, charge: Charge) -> None:
+        self.charge = charge
         self.job = job
         self.fingerprint = fingerprint  # of the base weights that its adapter needs
         self.deadline = deadline  # on the monotonic clock
@@ -102,6 +106,7 @@ class EngineClient:
         self.info = greeting.info
         self.draining = False
         self.jobs: dict[str, PendingJob] = {}
+        self.charges: dict[str, Charge] = {}  # of the jobs that were sent, withdrawn ones too, until they end
         self._unsent: dict[str, PendingJob] = {}
         self._next = Envelope()
         self._due = asyncio.Event()
@@ -162,7 +167,9 @@ class EngineClient:
         for job_id in list(self._unsent):
             if size > _ENVELOPE_BYTES:
                 return envelope
-            envelope.jobs.append(self._unsent.pop(job_id).payload)
+            pending = self._unsent.pop(job_id)
+            self.charges[job_id] = pending.charge
+            envelope.jobs.append(pending.payload)
             size += len(envelope.jobs[-1])
         self._due.clear()
         return envelope

@@ -11,9 +11,11 @@ from loramux.gateway.adapters import Adapters
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.examples import give_examples
 from loramux.gateway.garbage_collector import GarbageCollector
+from loramux.gateway.gatekeeper import Gatekeeper
 from loramux.gateway.inference import Inference
 from loramux.gateway.inventory import Inventory
 from loramux.gateway.messages import Fleet, Greeting, Peer
+from loramux.gateway.meter import Meter
 from loramux.gateway.metrics import Metrics
 from loramux.gateway.models import Models
 from loramux.gateway.pool import EnginePool
@@ -21,6 +23,7 @@ from loramux.gateway.tenants import Tenants
 from loramux.gateway.tracing import open_tracer
 from loramux.gateway.types import Readiness
 from loramux.gateway.uploading import Uploader
+from loramux.gateway.usage import Usage
 from loramux.jobs import EngineStats
 from loramux.store import tenants
 from loramux.store.adapter_store import AdapterStore
@@ -31,7 +34,7 @@ from loramux.store.records import DEFAULT_TENANT, Limits
 class Gateway:
     """Methods run on one event loop and fail with a `LoramuxError`. Cancelling a call frees its work.
 
-    The protocols call `inference`, `models`, `adapters` and `tenants`.
+    The protocols call `inference`, `models`, `adapters`, `tenants` and `usage`.
     """
 
     def __init__(
@@ -45,7 +48,8 @@ class Gateway:
         self._pools = {name: EnginePool(name, fleet, self._observe) for name, fleet in fleets.items()}
         self.metrics = Metrics(self._cache, self._pools)
         self._tracer = open_tracer()
-        self.inference = Inference(config, self._cache, self._pools, self.metrics, self._tracer)
+        self._meter = Meter(self._id, self._cache)
+        self.inference = Inference(config, self._cache, self._pools, self.metrics, self._meter, self._tracer)
         self._collector = GarbageCollector(self._id, self._cache, adapter_store, self._pools, self.inference)
         self._inventory = Inventory(self._cache, adapter_store)
         uploader = Uploader(config, self._cache, adapter_store, self._collector, self._inventory)
@@ -55,10 +59,12 @@ class Gateway:
             self._pools,
             uploader,
             self._inventory,
+            self._meter,
             config.limits.max_adapter_bytes,
         )
         self.models = Models(self._cache, self._pools, self.inference, self._inventory)
-        self.tenants = Tenants(self._cache)
+        self.tenants = Tenants(self._cache, self._meter)
+        self.usage = Usage(self._cache, self._meter)
         self._loops: list[asyncio.Task[None]] = []
         self._examples: asyncio.Task[None] | None = None
 
@@ -86,8 +92,15 @@ class Gateway:
             await self._cache.refresh()
         await self._inventory.count()
         searches = [pool.maintain(self._id, peer) for pool in self._pools.values()]
-        loops = (self._cache.follow(), self._collector.run(), self._inventory.run(), *searches)
-        self._loops = [asyncio.create_task(loop) for loop in loops]
+        gatekeeper = Gatekeeper(self._cache, self._pools, self.inference.run_in_background)
+        loops = (
+            self._cache.follow(),
+            self._collector.run(),
+            self._inventory.run(),
+            self._meter.run(),
+            gatekeeper.run(),
+        )
+        self._loops = [asyncio.create_task(loop) for loop in (*loops, *searches)]
         if examples_due:
             self._examples = asyncio.create_task(give_examples(self._cache, self._pools, self.adapters))
 
@@ -108,6 +121,8 @@ class Gateway:
         for task in filter(None, [*loops, self._examples]):
             task.cancel()
         await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+        await self.inference.close()
+        await self._meter.close()
         await self._collector.close()
         self._cache.close()
         if self._tracer:

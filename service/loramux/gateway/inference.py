@@ -21,13 +21,15 @@ from loramux.errors import LoramuxError
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.engine_client import PendingJob
 from loramux.gateway.keys import bearer_secret, hash_secret
+from loramux.gateway.meter import Meter
 from loramux.gateway.metrics import Metrics, Sample
 from loramux.gateway.names import quoted
 from loramux.gateway.pool import EnginePool
+from loramux.gateway.shadows import Shadows
 from loramux.gateway.throttle import Throttle
 from loramux.gateway.tracing import Tracer
 from loramux.gateway.types import TENANT_SCOPES, Answer, Caller, InferenceRequest
-from loramux.jobs import Delta, Done, Job
+from loramux.jobs import Background, Delta, Done, Job
 from loramux.logs import Repeats
 from loramux.store.records import DEFAULT_TENANT, Adapter, Tenant, Version
 
@@ -45,6 +47,7 @@ class RequestState:
     model: str = ""  # what answers: "bert" or "intent@3"
     base: str = ""
     version: Version | None = None
+    adapter: Adapter | None = None  # if its traffic chose the version
     pending: PendingJob | None = None  # set when it is admitted
     submitted: float = 0.0  # when it was admitted
 
@@ -77,13 +80,16 @@ class Inference:
         cache: CatalogCache,
         pools: Mapping[str, EnginePool],
         metrics: Metrics,
+        meter: Meter,
         tracer: Tracer | None,
     ) -> None:
         self._config = config
         self._cache = cache
         self._pools = pools
         self._metrics = metrics
+        self._meter = meter
         self._tracer = tracer
+        self._shadows = Shadows(self.run_in_background, cache, pools, meter)
         self._admin_hash = hash_secret(config.admin_key.get_secret_value()) if config.admin_key else None
         self._throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
         self._running: Counter[int] = Counter()  # requests, by the catalog's revision at their admission
@@ -107,7 +113,10 @@ class Inference:
             raise errors.Unauthenticated("A key is needed. Send it as `Authorization: Bearer KEY`.")
         digest = hash_secret(secret)
         if key := self._cache.keys.get(digest):
-            return Caller(self._cache.tenants[key.tenant_id], key.scopes, key.id)
+            if key.expires_at and key.expires_at.timestamp() <= time.time():
+                raise errors.Unauthenticated(f"The key expired at {key.expires_at:%Y-%m-%d %H:%M:%S} UTC.")
+            self._meter.count_key(key.id)
+            return Caller(self._cache.tenants[key.tenant_id], key.scopes, key.id, key)
         if hmac.compare_digest(digest, self._admin_hash):
             return Caller(None, ("admin",), "admin")
         raise errors.Unauthenticated("The key is not known. It may have been deleted.")
@@ -154,6 +163,24 @@ class Inference:
             raise
         self._finish(state, None)
 
+    async def run_in_background(
+        self, tenant: Tenant, version: Version, request: InferenceRequest, kind: Background
+    ) -> Done:
+        """Run a job that no caller waits for. It shares the tenant's turns in the engine, and not its limits here."""
+        state = RequestState(None, request)
+        self._use(version, state)
+        pending = self._make_job(tenant, state, False, kind)
+        with self._tracked(pending):
+            self._pools[state.base].submit(pending)
+            try:
+                await pending.wait()
+            finally:
+                pending.end(errors.Cancelled())
+        if isinstance(pending.outcome, LoramuxError):
+            raise pending.outcome
+        assert pending.outcome is not None
+        return pending.outcome
+
     def find_model(self, tenant: Tenant, model: str) -> Adapter | Version | None:
         """The adapter `intent` or the version `intent@3`. None means that `model` is a base."""
         name, pinned, number = model.partition("@")
@@ -179,7 +206,11 @@ class Inference:
         if found is None:
             state.model = state.base = state.request.model
             return
-        version = found if isinstance(found, Version) else _draw_by_traffic(found)
+        if isinstance(found, Adapter):
+            state.adapter, found = found, _draw_by_traffic(found)
+        self._use(found, state)
+
+    def _use(self, version: Version, state: RequestState) -> None:
         name = f"{version.name}@{version.version}"
         if version.base not in self._pools:
             raise errors.BaseChanged(
@@ -188,7 +219,9 @@ class Inference:
             )
         state.model, state.base, state.version = name, version.base, version
 
-    def _make_job(self, tenant: Tenant, state: RequestState, stream: bool) -> PendingJob:
+    def _make_job(
+        self, tenant: Tenant, state: RequestState, stream: bool, background: Background | None = None
+    ) -> PendingJob:
         request, version, limits = state.request, state.version, self._config.limits
         if not request.inputs:
             raise errors.InvalidInput("There are no inputs. Send at least one.")
@@ -212,14 +245,26 @@ class Inference:
             timeout,
             stream,
             self._tracer is not None,
+            background,
         )
-        return PendingJob(job, version.base_fingerprint if version else None, state.started + timeout)
+        charge = self._meter.account(tenant.id, state.base, version, request.task, tokens=not background)
+        return PendingJob(job, version.base_fingerprint if version else None, state.started + timeout, charge)
 
     @contextlib.contextmanager
     def _admitted(self, tenant: Tenant, pending: PendingJob) -> Iterator[None]:
         """The admission check: raises unless the tenant's rate, concurrency and memory allow the job."""
-        size_bytes, revision = len(pending.payload), self._cache.revision
+        size_bytes = len(pending.payload)
         self._throttle.acquire(tenant, size_bytes)
+        try:
+            with self._tracked(pending):
+                yield
+        finally:
+            self._throttle.release(tenant.id, size_bytes)
+
+    @contextlib.contextmanager
+    def _tracked(self, pending: PendingJob) -> Iterator[None]:
+        """Keeps the job's version from being erased, and ends the job at its deadline."""
+        revision = self._cache.revision
         self._running[revision] += 1
         # The engine keeps the deadline too. This timer is for an engine that hangs.
         timer = asyncio.get_running_loop().call_later(pending.deadline - time.monotonic(), pending.expire)
@@ -227,7 +272,6 @@ class Inference:
             yield
         finally:
             timer.cancel()
-            self._throttle.release(tenant.id, size_bytes)
             self._running[revision] -= 1
             if not self._running[revision]:
                 del self._running[revision]
@@ -241,7 +285,7 @@ class Inference:
         self._finish(state, error)
 
     def _finish(self, state: RequestState, error: BaseException | None) -> None:
-        """Stop the job if it still runs, then count and log the request."""
+        """Stop the job if it still runs, then count and log the request, and offer it to its shadow."""
         request, pending = state.request, state.pending
         if pending is not None:
             error = _settle(pending, error)
@@ -258,6 +302,10 @@ class Inference:
             streamed=pending.streamed if pending else 0,
         )
         self._metrics.record(sample)
+        adapter = state.adapter
+        self._meter.count_request(sample, adapter.guard if adapter else None)
+        if adapter and adapter.shadow and sample.tenant and sample.version and sample.done:
+            self._shadows.offer(sample.tenant, sample.version, request, sample.done)
         if self._tracer:
             self._tracer.record(request, state.model, sample, state.submitted - state.started)
         if error is not None or self._config.access_log:
@@ -287,6 +335,13 @@ class Inference:
     def oldest_revision(self) -> int:
         """No running request needs anything that had been deleted by this revision of the catalog."""
         return min(self._running, default=self._cache.revision)
+
+    async def close(self) -> None:
+        """Called once every job has its outcome. Waits a moment for their callers to be counted."""
+        self._shadows.close()
+        give_up_at = time.monotonic() + 1
+        while self._running and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.01)
 
     def _forget(self, tenant: Tenant, version: Version | None) -> None:
         if version is None:

@@ -9,10 +9,12 @@ from loramux.gateway.types import IssuedKey
 from loramux.store.records import Key
 
 
-def issue_key(tenant_id: str, scopes: tuple[str, ...]) -> IssuedKey:
+def issue_key(
+    tenant_id: str, scopes: tuple[str, ...], name: str | None = None, expires_at: datetime | None = None
+) -> IssuedKey:
     secret = f"lmx_{secrets.token_urlsafe(32)}"
-    key = Key(f"key_{secrets.token_hex(8)}", tenant_id, scopes, datetime.now(UTC), hash_secret(secret))
-    return IssuedKey(key, secret)
+    key_id, now = f"key_{secrets.token_hex(8)}", datetime.now(UTC)
+    return IssuedKey(Key(key_id, tenant_id, scopes, now, hash_secret(secret), name, expires_at), secret)
 
 
 def bearer_secret(authorization: str | None) -> str:

@@ -44,8 +44,7 @@ class Models:
                 model, "base", model, base.state, base.info, tasks, labels, self._started_at
             )
         if isinstance(found, Adapter):
-            traffic = found.traffic
-            found = found.versions[max(found.versions, key=lambda number: (traffic.get(number, 0), number))]
+            found = found.main_version
         pool = self._pools.get(found.base)
         state, info = (pool.state, pool.info) if pool else ("unavailable", None)
         description = ModelDescription(

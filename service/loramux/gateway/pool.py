@@ -107,7 +107,9 @@ class EnginePool:
             if isinstance(event, Delta):
                 if pending := client.jobs.get(event.job):
                     pending.add(event)
-            elif pending := client.take(event.job):
+                continue
+            client.charges.pop(event.job)(event)
+            if pending := client.take(event.job):
                 if isinstance(event, Done):
                     pending.end(event)
                 elif isinstance(event.error, Cancelled):  # not by us: the replica is stopping

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 
-from loramux.errors import InvalidInput, NotFound
+from loramux.errors import InvalidInput, NotFound, Unavailable
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.keys import issue_key
+from loramux.gateway.meter import Meter
 from loramux.gateway.names import check_name, quoted
 from loramux.gateway.paging import page_by_name, page_history
-from loramux.gateway.types import TENANT_SCOPES, Caller, IssuedKey, Page
+from loramux.gateway.types import TENANT_SCOPES, Caller, Holdings, IssuedKey, Page, in_utc
 from loramux.parameters import check_range
 from loramux.store import tenants
 from loramux.store.records import Change, Key, Limits, Tenant
+
+MAX_KEY_NAME = 100
 
 # For each limit: its least and greatest value, and whether it is whole.
 _RANGES = {
@@ -24,8 +28,9 @@ _RANGES = {
 
 
 class Tenants:
-    def __init__(self, cache: CatalogCache) -> None:
+    def __init__(self, cache: CatalogCache, meter: Meter) -> None:
         self._cache = cache
+        self._meter = meter
 
     async def create(
         self, caller: Caller, name: str, limits: Limits | None = None
@@ -54,6 +59,12 @@ class Tenants:
         await self._cache.catch_up()
         return page_by_name(self._cache.tenants.values(), lambda tenant: tenant.name, page_size, page_token)
 
+    def holdings(self, tenant: Tenant) -> Holdings:
+        adapters = self._cache.adapters.get(tenant.id, {})
+        versions = [version for adapter in adapters.values() for version in adapter.versions.values()]
+        size = sum(version.size_bytes for version in versions)
+        return Holdings(len(adapters), size, sorted({version.base for version in versions}))
+
     async def update(self, caller: Caller, name: str, limits: Mapping[str, float | None]) -> Tenant:
         """Change only the limits named. None puts one back to the server's default."""
         tenant = await self.get(caller, name)
@@ -67,13 +78,29 @@ class Tenants:
         tenant = await self.get(caller, name)
         await self._cache.write(caller.actor, lambda edit: tenants.delete(edit, tenant.id))
 
-    async def create_key(self, caller: Caller, name: str, scopes: Sequence[str] | None = None) -> IssuedKey:
+    async def create_key(
+        self,
+        caller: Caller,
+        name: str,
+        scopes: Sequence[str] | None = None,
+        key_name: str | None = None,
+        expires_at: datetime | None = None,
+    ) -> IssuedKey:
         """`scopes` of None gives both."""
         tenant = await self.get(caller, name)
         wanted = set(TENANT_SCOPES if scopes is None else scopes)
         if not wanted or not wanted <= set(TENANT_SCOPES):
             raise InvalidInput("`scopes` must list `infer`, `manage` or both.")
-        issued = issue_key(tenant.id, tuple(sorted(wanted)))
+        if key_name is not None and not (
+            0 < len(key_name.strip()) <= MAX_KEY_NAME and key_name.isprintable()
+        ):
+            raise InvalidInput(f"A key's `name` must be 1 to {MAX_KEY_NAME} printable characters.")
+        expires_at = expires_at and in_utc(expires_at)
+        if expires_at and not datetime.now(UTC) < expires_at < datetime(9999, 1, 1, tzinfo=UTC):
+            raise InvalidInput(
+                f"`expires_at` must be in the future and before the year 9999, and is {expires_at.isoformat()}."
+            )
+        issued = issue_key(tenant.id, tuple(sorted(wanted)), key_name and key_name.strip(), expires_at)
         await self._cache.write(caller.actor, lambda edit: tenants.add_key(edit, issued.key))
         return issued
 
@@ -81,7 +108,11 @@ class Tenants:
         self, caller: Caller, name: str, page_size: int | None = None, page_token: str | None = None
     ) -> Page[Key]:
         tenant = await self.get(caller, name)
-        keys = (key for key in self._cache.keys.values() if key.tenant_id == tenant.id)
+        try:
+            await self._meter.write()
+            keys = await self._cache.read(lambda catalog: catalog.keys(tenant.id))
+        except Unavailable:  # These have older times of last use.
+            keys = [key for key in self._cache.keys.values() if key.tenant_id == tenant.id]
         return page_by_name(keys, lambda key: key.id, page_size, page_token)
 
     async def delete_key(self, caller: Caller, name: str, key_id: str) -> None:

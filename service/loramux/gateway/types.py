@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from loramux.errors import PermissionDenied
+from loramux.errors import InvalidInput, PermissionDenied
 from loramux.jobs import BaseInfo
-from loramux.store.records import Key, Tenant, Version
+from loramux.store.records import Key, Tenant
 
 T = TypeVar("T")
-Scope = Literal["infer", "manage", "admin"]
+Scope = Literal["infer", "manage", "admin", "any"]  # every key has "any"
 BaseState = Literal["loading", "ready", "unavailable"]
 ModelState = Literal[BaseState, "missing"]
 
@@ -22,10 +22,11 @@ class Caller:
     tenant: Tenant | None  # None for the admin key
     scopes: tuple[str, ...]
     actor: str  # for the history and logs: a key's id, "admin" or "anonymous"
+    key: Key | None = None
 
     def require(self, scope: Scope) -> None:
         """Every method of the gateway checks this itself. Call it too, to refuse before reading a body."""
-        if scope in self.scopes:
+        if scope in self.scopes or scope == "any":
             return
         if scope == "admin":
             raise PermissionDenied("Managing tenants needs the key that the server has as LORAMUX_ADMIN_KEY.")
@@ -47,7 +48,7 @@ class InferenceRequest:
     task: str  # labels metrics, so it is one of the protocol's own names and never the caller's text
     inputs: list[Any]
     parameters: Any
-    protocol: str  # "rest", "openai" or "grpc"
+    protocol: str  # "rest", "openai" or "grpc"; or "gate", which no metric counts
     request_id: str = ""  # for logs
     timeout: float | None = None  # seconds; None is the server's default
     trace_context: Mapping[str, str] = field(default_factory=dict)  # the caller's W3C headers
@@ -103,12 +104,23 @@ class Page(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
-class Uploaded:
-    version: Version  # its notices include any about this upload's traffic
-    created: bool  # False when the adapter already had a version with this content
+class Holdings:
+    """What a tenant stores."""
+
+    adapter_count: int
+    storage_bytes: int
+    bases: list[str]  # that its versions are on
 
 
 @dataclass(frozen=True, slots=True)
 class IssuedKey:
     key: Key
     secret: str = field(repr=False)  # shown once; only its hash is kept
+
+
+def in_utc(moment: datetime) -> datetime:
+    """A time with no zone is taken as UTC."""
+    try:
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except OverflowError:
+        raise InvalidInput(f"The time {moment.isoformat()} is out of range.") from None

@@ -22,10 +22,9 @@ from loramux.gateway.garbage_collector import GarbageCollector
 from loramux.gateway.inventory import Inventory
 from loramux.gateway.messages import BlendCheck, BlendSource, Check, PeerLost, UploadCheck
 from loramux.gateway.pool import EnginePool
-from loramux.gateway.types import Uploaded
 from loramux.store import blob_lifecycle
 from loramux.store.adapter_store import AdapterStore
-from loramux.store.releases import AdapterEditor, Candidate
+from loramux.store.releases import AdapterEditor, Candidate, Uploaded
 
 MAX_TRANSFERS = 32  # for each tenant; each may hold `max_adapter_bytes` of disk
 
@@ -42,6 +41,7 @@ class Upload:
     pool: EnginePool
     activate: bool | None
     allow_other_base: bool
+    if_match: int | None
 
     async def commit(self, task: str | None = None, labels: list[str] | None = None) -> Uploaded:
         """Check the files in full and store them durably."""
@@ -132,20 +132,14 @@ class Uploader:
 
     async def _publish(self, upload: Upload, candidate: Candidate, mends: bool) -> Uploaded:
         defaults = self._config.tenant_defaults
-        added = await self._cache.write(
+        uploaded = await self._cache.write(
             upload.actor,
-            lambda edit: AdapterEditor(edit, upload.tenant_id, upload.name).add(
+            lambda edit: AdapterEditor(edit, upload.tenant_id, upload.name, upload.if_match).add(
                 upload.pool.base, candidate, upload.activate, defaults, mends
             ),
         )
         self._inventory.found(upload.tenant_id, candidate.digest)
-        version = added.version
-        if added.held_back:
-            mended = mends and not added.created
-            cause = "This mended a missing version" if mended else "Traffic is split between versions"
-            notice = f"{cause}, so the traffic was left as it is. Set the traffic to change it."
-            version = dataclasses.replace(version, notices=(*version.notices, notice))
-        return Uploaded(version, added.created)
+        return uploaded
 
 
 async def _uninterrupted(work: Coroutine[Any, Any, Uploaded]) -> Uploaded:

@@ -78,7 +78,7 @@ class _Session:
         for event in events:
             begun = self.jobs.get(event.job)
             if begun is None:
-                continue  # Cancelled, so nobody is waiting.
+                continue  # The session has ended.
             self.events.append(event)
             if not isinstance(event, Delta):
                 del self.jobs[event.job]
@@ -136,8 +136,8 @@ class EngineHost:
             return None
         session.heard_at = time.monotonic()
         for job_id in envelope.cancels:  # first, because they make room
-            if session.jobs.pop(job_id, None) is not None:
-                self._engine.cancel(job_id)
+            if job_id in session.jobs:
+                self._engine.cancel(job_id)  # Its `Failed` still goes back, to say what it used.
         for payload in envelope.jobs:
             self._submit(session, pickle.loads(payload))
         for tenant_id, digest in envelope.forgets:

@@ -57,6 +57,12 @@ class Catalog:
         with self.database.reading() as connection:
             return [rows.change(row) for row in connection.execute(query)]
 
+    def keys(self, tenant_id: str) -> list[Key]:
+        with self.database.reading() as connection:
+            return list(
+                map(rows.key, connection.execute(schema.keys.select().filter_by(tenant_id=tenant_id)))
+            )
+
     def pinned_commit(self, base: str, model: str, revision: str | None) -> str | None:
         with self.database.reading() as connection:
             return connection.scalar(_pin_query(base, model, revision))

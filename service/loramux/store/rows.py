@@ -1,11 +1,25 @@
 """Converts SQL rows to the classes of `records.py`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any
 
 from sqlalchemy import Row
 
-from loramux.store.records import Adapter, Change, Key, Limits, Tenant, Version
+from loramux.store.records import (
+    Adapter,
+    Change,
+    Evaluation,
+    Gate,
+    Guard,
+    Key,
+    Limits,
+    Regression,
+    Shadow,
+    Tenant,
+    Version,
+)
 
 
 def tenant(row: Row) -> Tenant:
@@ -13,7 +27,8 @@ def tenant(row: Row) -> Tenant:
 
 
 def key(row: Row) -> Key:
-    return Key(row.id, row.tenant_id, tuple(row.scopes), _time(row.created_at), row.hash)
+    times = (None if seconds is None else _time(seconds) for seconds in (row.expires_at, row.last_used_at))
+    return Key(row.id, row.tenant_id, tuple(row.scopes), _time(row.created_at), row.hash, row.name, *times)
 
 
 def version(row: Row) -> Version:
@@ -32,7 +47,13 @@ def version(row: Row) -> Version:
         created_at=_time(row.created_at),
         max_model_len=row.max_model_len,
         sources=row.sources or {},
+        evaluation=row.evaluation and _evaluation(row.evaluation),
     )
+
+
+def _evaluation(stored: dict[str, Any]) -> Evaluation:
+    regressions = tuple(Regression(**each) for each in stored["regressions"])
+    return replace(Evaluation(**stored), regressions=regressions)
 
 
 def rule(stored: dict[str, int]) -> dict[int, int]:
@@ -41,12 +62,22 @@ def rule(stored: dict[str, int]) -> dict[int, int]:
 
 def adapter(row: Row, version_rows: Iterable[Row]) -> Adapter:
     versions = {each.version: version(each) for each in sorted(version_rows, key=lambda each: each.version)}
-    traffic = rule(row.rules[-1]) if row.rules else {}
-    return Adapter(row.name, versions, traffic, row.revision, _time(row.created_at))
+    *_, previous, traffic = map(rule, [{}, {}, *row.rules])
+    return Adapter(
+        name=row.name,
+        versions=versions,
+        traffic=traffic,
+        revision=row.revision,
+        created_at=_time(row.created_at),
+        previous_traffic=previous,
+        shadow=row.shadow and Shadow(**row.shadow),
+        guard=row.guard and Guard(**row.guard | {"restores": rule(row.guard["restores"])}),
+        gate=row.gate and Gate(**row.gate),
+    )
 
 
 def change(row: Row) -> Change:
-    return Change(row.id, _time(row.at), row.actor, row.action, row.adapter, row.detail)
+    return Change(row.id, _time(row.at), row.actor, row.action, row.adapter, row.detail, row.actor_name)
 
 
 def _time(seconds: float) -> datetime:

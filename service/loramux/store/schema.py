@@ -7,7 +7,7 @@ to carry that stamp and so that version numbers are never reused.
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, MetaData, String, Table
 
-SCHEMA_VERSION = "0003"
+SCHEMA_VERSION = "0004"
 
 metadata = MetaData()
 
@@ -39,6 +39,9 @@ keys = Table(
     Column("hash", String, nullable=False, unique=True),
     Column("scopes", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("name", String),
+    Column("expires_at", Double),
+    Column("last_used_at", Double),  # written with usage, and with no stamp
 )
 
 adapters = Table(
@@ -51,6 +54,11 @@ adapters = Table(
     Column("revision", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("stamp", BigInteger, nullable=False, index=True),  # covers its versions too
+    # Each of these is a class of `records.py`, or null.
+    Column("shadow", JSON),
+    Column("guard", JSON),
+    Column("gate", JSON),
+    Column("trial", JSON),  # the guard's `Trial`; written with usage, and with no stamp
 )
 
 versions = Table(
@@ -72,6 +80,42 @@ versions = Table(
     Column("created_at", Double, nullable=False),
     Column("max_model_len", BigInteger),  # tokens; null in a version from schema 0001
     Column("sources", JSON),  # of a blend: {"tone@2": 0.7, "legal@1": 0.3}; null before schema 0003
+    Column("evaluation", JSON),
+    Column("stats", JSON),  # its `Tally`; written with usage, and with no stamp
+)
+
+gates = Table(
+    "gates",
+    metadata,
+    Column("tenant_id", String, ForeignKey("tenants.id"), primary_key=True),
+    Column("name", String, primary_key=True),  # the adapter's
+    Column("examples", JSON, nullable=False),
+    Column("parameters", JSON, nullable=False),
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("tenant_id", String, ForeignKey("tenants.id"), primary_key=True),
+    Column("start", BigInteger, primary_key=True, index=True),  # of an hour, or of a day once it is old
+    Column("base", String, primary_key=True),  # empty if the request named no known model
+    Column("adapter", String, primary_key=True),  # empty, and version 0, for the bare base
+    Column("version", BigInteger, primary_key=True),
+    Column("task", String, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("errors", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("generated_tokens", BigInteger, nullable=False),
+    Column("compute_seconds", Double, nullable=False),
+)
+
+# Each gateway's last batch of counts, so that one that is sent again is not added twice.
+count_batches = Table(
+    "count_batches",
+    metadata,
+    Column("gateway_id", String, primary_key=True),
+    Column("number", BigInteger, nullable=False),
+    Column("at", Double, nullable=False),
 )
 
 blobs = Table(
@@ -94,6 +138,7 @@ history = Table(
     Column("action", String, nullable=False),
     Column("adapter", String),
     Column("detail", JSON, nullable=False),
+    Column("actor_name", String),
 )
 
 leases = Table(

@@ -47,7 +47,7 @@ def set_limits(transaction: Transaction, tenant_id: str, changes: dict[str, Any]
 def delete(transaction: Transaction, tenant_id: str) -> None:
     transaction.tenant_row(tenant_id)
     transaction.retire_blobs(sa.select(schema.versions.c.blob_id).filter_by(tenant_id=tenant_id))
-    for table in (schema.versions, schema.adapters, schema.keys, schema.history):
+    for table in (schema.versions, schema.adapters, schema.gates, schema.keys, schema.history, schema.usage):
         transaction.connection.execute(table.delete().filter_by(tenant_id=tenant_id))
     _stamp(transaction, tenant_id, name=None, limits={})
 
@@ -64,19 +64,25 @@ def add_key(transaction: Transaction, key: Key) -> None:
             hash=key.hash,
             scopes=key.scopes,
             created_at=key.created_at.timestamp(),
+            name=key.name,
+            expires_at=key.expires_at and key.expires_at.timestamp(),
         )
     )
     _stamp(transaction, key.tenant_id)
-    transaction.record(key.tenant_id, "create_key", key_id=key.id, scopes=key.scopes)
+    transaction.record(key.tenant_id, "create_key", key_id=key.id, scopes=key.scopes, **_named(key.name))
 
 
 def delete_key(transaction: Transaction, tenant_id: str, key_id: str) -> None:
-    if not transaction.connection.execute(
-        schema.keys.delete().filter_by(tenant_id=tenant_id, id=key_id)
-    ).rowcount:
+    deletion = schema.keys.delete().filter_by(tenant_id=tenant_id, id=key_id).returning(schema.keys.c.name)
+    deleted = transaction.connection.execute(deletion).first()
+    if deleted is None:
         raise NotFound("The key has just been deleted.")
     _stamp(transaction, tenant_id)
-    transaction.record(tenant_id, "delete_key", key_id=key_id)
+    transaction.record(tenant_id, "delete_key", key_id=key_id, **_named(deleted.name))
+
+
+def _named(name: str | None) -> dict[str, Any]:
+    return {"name": name} if name else {}
 
 
 def _stamp(transaction: Transaction, tenant_id: str, **values: Any) -> None:

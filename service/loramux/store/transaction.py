@@ -31,7 +31,14 @@ class Transaction:
         table = schema.tenants
         count = table.update().where(table.c.id == tenant_id).values(changes=table.c.changes + 1)
         number = self.connection.execute(count.returning(table.c.changes)).scalar_one()
-        line = {"actor": self.actor, "action": action, "adapter": adapter, "detail": detail}
+        name = self.connection.scalar(sa.select(schema.keys.c.name).filter_by(id=self.actor))
+        line = {
+            "actor": self.actor,
+            "actor_name": name,
+            "action": action,
+            "adapter": adapter,
+            "detail": detail,
+        }
         self.connection.execute(
             schema.history.insert(), {"tenant_id": tenant_id, "id": number, "at": time.time(), **line}
         )

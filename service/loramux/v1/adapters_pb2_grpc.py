@@ -68,6 +68,26 @@ class AdapterServiceStub:
                 request_serializer=loramux_dot_v1_dot_adapters__pb2.SetTrafficRequest.SerializeToString,
                 response_deserializer=loramux_dot_v1_dot_adapters__pb2.SetTrafficResponse.FromString,
                 _registered_method=True)
+        self.GetVersionStats = channel.unary_unary(
+                '/loramux.v1.AdapterService/GetVersionStats',
+                request_serializer=loramux_dot_v1_dot_adapters__pb2.GetVersionStatsRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_adapters__pb2.GetVersionStatsResponse.FromString,
+                _registered_method=True)
+        self.SetGate = channel.unary_unary(
+                '/loramux.v1.AdapterService/SetGate',
+                request_serializer=loramux_dot_v1_dot_adapters__pb2.SetGateRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_adapters__pb2.SetGateResponse.FromString,
+                _registered_method=True)
+        self.GetGate = channel.unary_unary(
+                '/loramux.v1.AdapterService/GetGate',
+                request_serializer=loramux_dot_v1_dot_adapters__pb2.GetGateRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_adapters__pb2.GetGateResponse.FromString,
+                _registered_method=True)
+        self.DeleteGate = channel.unary_unary(
+                '/loramux.v1.AdapterService/DeleteGate',
+                request_serializer=loramux_dot_v1_dot_adapters__pb2.DeleteGateRequest.SerializeToString,
+                response_deserializer=loramux_dot_v1_dot_adapters__pb2.DeleteGateResponse.FromString,
+                _registered_method=True)
         self.Rollback = channel.unary_unary(
                 '/loramux.v1.AdapterService/Rollback',
                 request_serializer=loramux_dot_v1_dot_adapters__pb2.RollbackRequest.SerializeToString,
@@ -139,6 +159,34 @@ class AdapterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVersionStats(self, request, context):
+        """Counts a version's requests, errors, latency and agreement since its upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetGate(self, request, context):
+        """Has new versions scored on these examples before they get traffic.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetGate(self, request, context):
+        """Gives an adapter's gate, with its examples.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteGate(self, request, context):
+        """Removes an adapter's gate, and erases its examples.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Rollback(self, request, context):
         """Restores the traffic rule before the current one.
         """
@@ -199,6 +247,26 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.SetTraffic,
                     request_deserializer=loramux_dot_v1_dot_adapters__pb2.SetTrafficRequest.FromString,
                     response_serializer=loramux_dot_v1_dot_adapters__pb2.SetTrafficResponse.SerializeToString,
+            ),
+            'GetVersionStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVersionStats,
+                    request_deserializer=loramux_dot_v1_dot_adapters__pb2.GetVersionStatsRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_adapters__pb2.GetVersionStatsResponse.SerializeToString,
+            ),
+            'SetGate': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetGate,
+                    request_deserializer=loramux_dot_v1_dot_adapters__pb2.SetGateRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_adapters__pb2.SetGateResponse.SerializeToString,
+            ),
+            'GetGate': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetGate,
+                    request_deserializer=loramux_dot_v1_dot_adapters__pb2.GetGateRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_adapters__pb2.GetGateResponse.SerializeToString,
+            ),
+            'DeleteGate': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteGate,
+                    request_deserializer=loramux_dot_v1_dot_adapters__pb2.DeleteGateRequest.FromString,
+                    response_serializer=loramux_dot_v1_dot_adapters__pb2.DeleteGateResponse.SerializeToString,
             ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
@@ -387,6 +455,114 @@ class AdapterService:
             '/loramux.v1.AdapterService/SetTraffic',
             loramux_dot_v1_dot_adapters__pb2.SetTrafficRequest.SerializeToString,
             loramux_dot_v1_dot_adapters__pb2.SetTrafficResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVersionStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.AdapterService/GetVersionStats',
+            loramux_dot_v1_dot_adapters__pb2.GetVersionStatsRequest.SerializeToString,
+            loramux_dot_v1_dot_adapters__pb2.GetVersionStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetGate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.AdapterService/SetGate',
+            loramux_dot_v1_dot_adapters__pb2.SetGateRequest.SerializeToString,
+            loramux_dot_v1_dot_adapters__pb2.SetGateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetGate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.AdapterService/GetGate',
+            loramux_dot_v1_dot_adapters__pb2.GetGateRequest.SerializeToString,
+            loramux_dot_v1_dot_adapters__pb2.GetGateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteGate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loramux.v1.AdapterService/DeleteGate',
+            loramux_dot_v1_dot_adapters__pb2.DeleteGateRequest.SerializeToString,
+            loramux_dot_v1_dot_adapters__pb2.DeleteGateResponse.FromString,
             options,
             channel_credentials,
             insecure,

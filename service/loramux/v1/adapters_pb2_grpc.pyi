@@ -49,6 +49,14 @@ class AdapterServiceStub:
     """Describes one adapter."""
     SetTraffic: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.SetTrafficRequest, _adapters_pb2.SetTrafficResponse]
     """Shares an adapter's requests among its versions."""
+    GetVersionStats: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.GetVersionStatsRequest, _adapters_pb2.GetVersionStatsResponse]
+    """Counts a version's requests, errors, latency and agreement since its upload."""
+    SetGate: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.SetGateRequest, _adapters_pb2.SetGateResponse]
+    """Has new versions scored on these examples before they get traffic."""
+    GetGate: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.GetGateRequest, _adapters_pb2.GetGateResponse]
+    """Gives an adapter's gate, with its examples."""
+    DeleteGate: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.DeleteGateRequest, _adapters_pb2.DeleteGateResponse]
+    """Removes an adapter's gate, and erases its examples."""
     Rollback: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.RollbackRequest, _adapters_pb2.RollbackResponse]
     """Restores the traffic rule before the current one."""
     DeleteAdapter: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.DeleteAdapterRequest, _adapters_pb2.DeleteAdapterResponse]
@@ -79,6 +87,14 @@ class AdapterServiceAsyncStub(AdapterServiceStub):
     """Describes one adapter."""
     SetTraffic: _aio.UnaryUnaryMultiCallable[_adapters_pb2.SetTrafficRequest, _adapters_pb2.SetTrafficResponse]  # type: ignore[assignment]
     """Shares an adapter's requests among its versions."""
+    GetVersionStats: _aio.UnaryUnaryMultiCallable[_adapters_pb2.GetVersionStatsRequest, _adapters_pb2.GetVersionStatsResponse]  # type: ignore[assignment]
+    """Counts a version's requests, errors, latency and agreement since its upload."""
+    SetGate: _aio.UnaryUnaryMultiCallable[_adapters_pb2.SetGateRequest, _adapters_pb2.SetGateResponse]  # type: ignore[assignment]
+    """Has new versions scored on these examples before they get traffic."""
+    GetGate: _aio.UnaryUnaryMultiCallable[_adapters_pb2.GetGateRequest, _adapters_pb2.GetGateResponse]  # type: ignore[assignment]
+    """Gives an adapter's gate, with its examples."""
+    DeleteGate: _aio.UnaryUnaryMultiCallable[_adapters_pb2.DeleteGateRequest, _adapters_pb2.DeleteGateResponse]  # type: ignore[assignment]
+    """Removes an adapter's gate, and erases its examples."""
     Rollback: _aio.UnaryUnaryMultiCallable[_adapters_pb2.RollbackRequest, _adapters_pb2.RollbackResponse]  # type: ignore[assignment]
     """Restores the traffic rule before the current one."""
     DeleteAdapter: _aio.UnaryUnaryMultiCallable[_adapters_pb2.DeleteAdapterRequest, _adapters_pb2.DeleteAdapterResponse]  # type: ignore[assignment]
@@ -142,6 +158,38 @@ class AdapterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_adapters_pb2.SetTrafficResponse, _abc.Awaitable[_adapters_pb2.SetTrafficResponse]]:
         """Shares an adapter's requests among its versions."""
+
+    @_abc_1.abstractmethod
+    def GetVersionStats(
+        self,
+        request: _adapters_pb2.GetVersionStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapters_pb2.GetVersionStatsResponse, _abc.Awaitable[_adapters_pb2.GetVersionStatsResponse]]:
+        """Counts a version's requests, errors, latency and agreement since its upload."""
+
+    @_abc_1.abstractmethod
+    def SetGate(
+        self,
+        request: _adapters_pb2.SetGateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapters_pb2.SetGateResponse, _abc.Awaitable[_adapters_pb2.SetGateResponse]]:
+        """Has new versions scored on these examples before they get traffic."""
+
+    @_abc_1.abstractmethod
+    def GetGate(
+        self,
+        request: _adapters_pb2.GetGateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapters_pb2.GetGateResponse, _abc.Awaitable[_adapters_pb2.GetGateResponse]]:
+        """Gives an adapter's gate, with its examples."""
+
+    @_abc_1.abstractmethod
+    def DeleteGate(
+        self,
+        request: _adapters_pb2.DeleteGateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapters_pb2.DeleteGateResponse, _abc.Awaitable[_adapters_pb2.DeleteGateResponse]]:
+        """Removes an adapter's gate, and erases its examples."""
 
     @_abc_1.abstractmethod
     def Rollback(

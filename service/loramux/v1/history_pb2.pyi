@@ -30,6 +30,7 @@ class Change(_message.Message):
     ACTION_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    ACTOR_NAME_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     actor: _builtins.str
     """A key's id, "admin", "anonymous" or "server"."""
@@ -37,6 +38,8 @@ class Change(_message.Message):
     """Such as "upload", "set_traffic", "rollback" or "create_key"."""
     adapter: _builtins.str
     """Empty unless the change was to an adapter."""
+    actor_name: _builtins.str
+    """The name of the key that is the actor, if it has one."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -50,10 +53,11 @@ class Change(_message.Message):
         action: _builtins.str = ...,
         adapter: _builtins.str = ...,
         detail: _struct_pb2.Struct | None = ...,
+        actor_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "detail", b"detail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "adapter", b"adapter", "at", b"at", "detail", b"detail", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "actor_name", b"actor_name", "adapter", b"adapter", "at", b"at", "detail", b"detail", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

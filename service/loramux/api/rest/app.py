@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loramux.api.request_ids import choose_request_id
 from loramux.api.rest import (
+    account,
     adapters,
     console,
     docs,
@@ -36,7 +37,7 @@ _ROUTERS = [
         for module in (openai, rerank, open_inference, model_urls, tokenizing)
         for router in module.ROUTERS
     ),
-    *(module.ROUTER for module in (health, adapters, tenants, console, docs)),
+    *(module.ROUTER for module in (health, adapters, tenants, account, console, docs)),
 ]
 _ROUTES = [route for router in _ROUTERS for route in router.routes if isinstance(route, APIRoute)]
 

@@ -15,17 +15,22 @@ _BUSY = (429, 503)
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _DESCRIPTIONS = {
     400: "Bad input, an unusable adapter, or a task that the model lacks.",
-    401: "The key is missing or wrong.",
+    401: "The key is missing, wrong or expired.",
     403: "The key lacks the scope.",
     404: "There is no such thing, or it is another tenant's.",
-    409: "The name is taken, the version is in use, its base has changed, or a quota is full.",
+    409: "The name is taken, the version is in use, its base has changed, a quota is full, or it needs `force`.",
     412: "`If-Match` is stale.",
     413: "Past a size limit.",
     429: "Past the tenant's rate or concurrency, or the queue is full. See `Retry-After`.",
     503: "There is no replica, the store is down, or the server is shutting down. See `Retry-After`.",
     504: "The deadline passed.",
 }
-_NEVER_SENT = {"infer": (412,), "manage": (), "admin": (412, 429, 504)}  # by scope
+_NEVER_SENT = {
+    "infer": (412,),
+    "manage": (),
+    "admin": (412, 429, 504),
+    "any": (409, 412, 413, 429, 504),
+}  # by scope
 
 
 class Error(BaseModel):

@@ -32,14 +32,14 @@ class QueryFields(StrictModel):
     model_config = ConfigDict(strict=False)
 
 
-class _PageFields(QueryFields):
+class PageFields(QueryFields):
     page_size: Int32 = 100
     """At most 1,000."""
     page_token: str = ""
     """The `next_page_token` of the page before."""
 
 
-PageQuery = Annotated[_PageFields, Query()]
+PageQuery = Annotated[PageFields, Query()]
 
 
 class ApiRequest(Request):
@@ -157,7 +157,7 @@ def _check_query(request: ApiRequest, expected: bool) -> None:
     """Refuses what FastAPI would ignore: a repeated name, and a query on a route that takes none."""
     seen = set()
     for name, _ in request.query_params.multi_items():
-        if name in seen:
+        if name in seen and name != "group_by":  # the one list
             raise InvalidInput(f"The query gives {quoted(name)} more than once.")
         seen.add(name)
     if not expected:

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from loramux.api import resources
 from loramux.api.rest.routing import ApiRequest, PageQuery, create_router
-from loramux.api.validation import Int32, Items, StrictModel
+from loramux.api.validation import Int32, Items, Moment, StrictModel
 from loramux.gateway.types import Page
-from loramux.store.records import Change, Key, Limits, Tenant
+from loramux.store.records import Change, Key, Limits
 
 ROUTER = create_router("admin")
 
@@ -41,6 +41,9 @@ class NewTenant(TenantUpdate):
 class NewKey(StrictModel):
     scopes: Items[Literal["infer", "manage"]] | None = None
     """Default both."""
+    name: str | None = None
+    """Shown in the history beside the key's id."""
+    expires_at: Moment | None = None
 
 
 class CreatedTenant(resources.Tenant):
@@ -60,25 +63,33 @@ async def create_tenant(request: ApiRequest, response: Response, body: NewTenant
     limits = Limits(**body.limits.model_dump()) if body.limits else None
     tenant, issued = await request.gateway.tenants.create(request.caller, body.name, limits)
     response.headers["cache-control"] = "no-store"
-    return CreatedTenant(**resources.Tenant.show(tenant), key_id=issued.key.id, key=issued.secret)
+    return CreatedTenant.of(
+        tenant, request.gateway.tenants.holdings(tenant), key_id=issued.key.id, key=issued.secret
+    )
 
 
 @ROUTER.get("/v1/tenants", response_model=resources.Page[resources.Tenant])
-async def list_tenants(request: ApiRequest, query: PageQuery) -> Page[Tenant]:
+async def list_tenants(request: ApiRequest, query: PageQuery) -> Page[resources.Tenant]:
     """List tenants."""
-    return await request.gateway.tenants.list(request.caller, query.page_size, query.page_token)
+    tenants = request.gateway.tenants
+    page = await tenants.list(request.caller, query.page_size, query.page_token)
+    return Page(
+        [resources.Tenant.of(each, tenants.holdings(each)) for each in page.items], page.next_page_token
+    )
 
 
-@ROUTER.get("/v1/tenants/{name}", response_model=resources.Tenant)
-async def get_tenant(request: ApiRequest, name: str) -> Tenant:
+@ROUTER.get("/v1/tenants/{name}")
+async def get_tenant(request: ApiRequest, name: str) -> resources.Tenant:
     """Describe a tenant."""
-    return await request.gateway.tenants.get(request.caller, name)
+    tenant = await request.gateway.tenants.get(request.caller, name)
+    return resources.Tenant.of(tenant, request.gateway.tenants.holdings(tenant))
 
 
-@ROUTER.patch("/v1/tenants/{name}", response_model=resources.Tenant)
-async def update_tenant(request: ApiRequest, name: str, body: TenantUpdate) -> Tenant:
+@ROUTER.patch("/v1/tenants/{name}")
+async def update_tenant(request: ApiRequest, name: str, body: TenantUpdate) -> resources.Tenant:
     """Change only the limits that the body names."""
-    return await request.gateway.tenants.update(request.caller, name, body.named_limits())
+    tenant = await request.gateway.tenants.update(request.caller, name, body.named_limits())
+    return resources.Tenant.of(tenant, request.gateway.tenants.holdings(tenant))
 
 
 @ROUTER.delete("/v1/tenants/{name}", status_code=204)
@@ -90,7 +101,9 @@ async def delete_tenant(request: ApiRequest, name: str) -> None:
 @ROUTER.post("/v1/tenants/{name}/keys", status_code=201)
 async def create_key(request: ApiRequest, response: Response, name: str, body: NewKey) -> CreatedKey:
     """Make a key for a tenant."""
-    issued = await request.gateway.tenants.create_key(request.caller, name, body.scopes)
+    issued = await request.gateway.tenants.create_key(
+        request.caller, name, body.scopes, body.name, body.expires_at
+    )
     response.headers["cache-control"] = "no-store"
     return CreatedKey(**resources.Key.show(issued.key), key=issued.secret)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import grpc
@@ -97,6 +98,14 @@ class Call:
             raise DeadlineExceeded(f"The client {what} for {seconds:g} s.") from None
         except grpc.aio.BaseError:
             raise Cancelled("The caller left.") from None
+
+
+def moment(message: Message, field: str) -> datetime | None:
+    """A Timestamp field, or None when it is unset."""
+    try:
+        return getattr(message, field).ToDatetime(UTC) if message.HasField(field) else None
+    except (ValueError, OverflowError):
+        raise InvalidInput(f"`{field}` is not a valid time.") from None
 
 
 def _count_values(message: Message) -> int:

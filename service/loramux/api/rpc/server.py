@@ -7,11 +7,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from loramux.api.rpc import adapters, inference, open_inference, tenants
+from loramux.api.rpc import account, adapters, inference, open_inference, tenants
 from loramux.api.rpc.health import Health
 from loramux.gateway.gateway import Gateway
 
-_SERVICES = (inference.SERVICE, adapters.SERVICE, tenants.SERVICE, open_inference.SERVICE)
+_SERVICES = (inference.SERVICE, adapters.SERVICE, tenants.SERVICE, account.SERVICE, open_inference.SERVICE)
 
 
 async def create_server(gateway: Gateway, options: Iterable[tuple[str, Any]] = ()) -> grpc.aio.Server:

@@ -5,9 +5,9 @@ from typing import Any
 from google.protobuf.message import Message
 
 from loramux.api import resources
-from loramux.api.rpc.calls import Call, Service
+from loramux.api.rpc.calls import Call, Service, moment
 from loramux.errors import InvalidInput
-from loramux.store.records import Limits
+from loramux.store.records import Limits, Tenant
 from loramux.v1 import tenants_pb2 as pb
 
 SERVICE = Service(pb.DESCRIPTOR.services_by_name["TenantService"], "admin")
@@ -18,20 +18,21 @@ async def create_tenant(call: Call, request: pb.CreateTenantRequest) -> Message:
     limits = Limits(**_set_limits(request.limits))
     tenant, issued = await call.gateway.tenants.create(call.caller, request.name, limits)
     return call.response_from_json(
-        {"tenant": resources.Tenant.show(tenant), "key_id": issued.key.id, "key": issued.secret}
+        {"tenant": _shown(call, tenant), "key_id": issued.key.id, "key": issued.secret}
     )
 
 
 @SERVICE.rpc("ListTenants")
 async def list_tenants(call: Call, request: pb.ListTenantsRequest) -> Message:
     page = await call.gateway.tenants.list(call.caller, request.page_size, request.page_token)
-    return call.response_from_json(resources.Page[resources.Tenant].show(page))
+    items = [_shown(call, tenant) for tenant in page.items]
+    return call.response_from_json({"items": items, "next_page_token": page.next_page_token})
 
 
 @SERVICE.rpc("GetTenant")
 async def get_tenant(call: Call, request: pb.GetTenantRequest) -> Message:
     tenant = await call.gateway.tenants.get(call.caller, request.name)
-    return call.response_from_json({"tenant": resources.Tenant.show(tenant)})
+    return call.response_from_json({"tenant": _shown(call, tenant)})
 
 
 @SERVICE.rpc("UpdateTenant")
@@ -42,7 +43,7 @@ async def update_tenant(call: Call, request: pb.UpdateTenantRequest) -> Message:
     tenant = await call.gateway.tenants.update(
         call.caller, request.name, limits | dict.fromkeys(request.reset_limits)
     )
-    return call.response_from_json({"tenant": resources.Tenant.show(tenant)})
+    return call.response_from_json({"tenant": _shown(call, tenant)})
 
 
 @SERVICE.rpc("DeleteTenant")
@@ -53,7 +54,13 @@ async def delete_tenant(call: Call, request: pb.DeleteTenantRequest) -> Message:
 
 @SERVICE.rpc("CreateKey")
 async def create_key(call: Call, request: pb.CreateKeyRequest) -> Message:
-    issued = await call.gateway.tenants.create_key(call.caller, request.name, list(request.scopes) or None)
+    issued = await call.gateway.tenants.create_key(
+        call.caller,
+        request.name,
+        list(request.scopes) or None,
+        request.key_name or None,
+        moment(request, "expires_at"),
+    )
     return call.response_from_json(resources.Key.show(issued.key) | {"key": issued.secret})
 
 
@@ -77,6 +84,10 @@ async def list_tenant_history(call: Call, request: pb.ListTenantHistoryRequest) 
         call.caller, request.name, request.page_size, request.page_token
     )
     return call.response_from_json(resources.Page[resources.Change].show(page))
+
+
+def _shown(call: Call, tenant: Tenant) -> dict[str, Any]:
+    return resources.Tenant.of(tenant, call.gateway.tenants.holdings(tenant)).model_dump(mode="json")
 
 
 def _set_limits(limits: pb.Limits) -> dict[str, Any]:
