@@ -64,6 +64,7 @@ async def test_a_released_store_keeps_its_blends_and_takes_new_ones(store, tmp_p
         adapters = (await rig.gateway.adapters.list(owner.caller)).items
         sources = {adapter.name: adapter.versions[max(adapter.versions)].sources for adapter in adapters}
         stored = {"mixed": {"intent@2": 0.75, "intent@3": -0.25}} if store.name >= "store-0003" else {}
+        stored |= {"gated": {}} if store.name >= "store-0004" else {}
         assert sources == {"intent": {}, "new": {"intent@3": 2.0}} | stored
 
 
@@ -74,12 +75,12 @@ async def test_a_released_store_keeps_its_gates_and_usage_and_takes_new_ones(sto
         owner, gateway = await User.of(rig.gateway, "fixture-owner"), rig.gateway
         earlier = 0
         if store.name >= "store-0004":
-            intent, earlier = await owner.adapter("intent"), 3
-            assert (intent.shadow, intent.guard.restores) == (Shadow(3, 50), {2: 100})
-            assert (await owner.stats("intent", 2)).requests == earlier
-            assert (await gateway.adapters.get_gate(owner.caller, "mixed")).examples[0]["expected"] == "Zoë"
-            assert (await owner.verdict("mixed", 1)).regressions[0].expected == "Zoë"
-            assert owner.caller.key.name == "ci"
+            gated, earlier = await owner.adapter("gated"), 3
+            assert (gated.shadow, gated.guard.restores) == (Shadow(3, 50), {1: 100})
+            assert (await owner.stats("gated", 1)).requests == earlier
+            assert (await gateway.adapters.get_gate(owner.caller, "gated")).examples[0]["expected"] == "Zoë"
+            assert (await owner.verdict("gated", 3)).regressions[0].expected == "Zoë"
+            assert "ci" in [key.name for key in (await gateway.tenants.list_keys(ADMIN, "acme")).items]
         await owner.ask("intent@2")
         assert (await gateway.usage.list(owner.caller)).items[0]["requests"] == earlier + 1
 
