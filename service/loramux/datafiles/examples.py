@@ -138,13 +138,25 @@ def labels_in(examples: Sequence[Any]) -> list[str]:
 
 
 def read_as_written(path: Path, task: ScoredTask, options: ReadOptions, skip_bad_rows: bool) -> list[Any]:
-    """Examples for `in_one_spelling`. A bad row is an error, unless they are to be skipped."""
+    """Examples for `in_one_spelling`."""
+    tagged = task == "token-classification"
+    return parse_rows(path, options, lambda table, own: _reader(table, task, own), skip_bad_rows, tagged)
+
+
+def parse_rows(
+    path: Path,
+    options: ReadOptions,
+    reader: Callable[[Table, ReadOptions], tuple[Iterator[Row], _Parser]],
+    skip_bad_rows: bool,
+    tagged: bool = False,
+) -> list[Any]:
+    """A bad row is an error, unless they are to be skipped."""
     examples = []
     problems: list[str] = []
-    with open_table(path, options, tagged=task == "token-classification") as table:
+    with open_table(path, options, tagged=tagged) as table:
         if table.columns_are_chosen:
             options = replace(options, columns={})
-        rows, parse = _reader(table, task, options)
+        rows, parse = reader(table, options)
         for row in rows:
             try:
                 examples.append(parse(row))
@@ -165,9 +177,9 @@ def read_as_written(path: Path, task: ScoredTask, options: ReadOptions, skip_bad
 
 def _reader(table: Table, task: ScoredTask, options: ReadOptions) -> tuple[Iterator[Row], _Parser]:
     if task == "token-classification":
-        return _tagging_reader(table, options)
+        return tagging_reader(table, options)
     if task == "text-generation" and (messages := columns.messages_column(table, options)):
-        return table.rows, lambda row: _conversation(row, messages)
+        return table.rows, lambda row: conversation_in(row, messages)
     if task == "question-answering":
         question, context, answers = (
             require_column(table, column, options)
@@ -215,7 +227,7 @@ def _label(value: Any, column: str) -> str:
 
 def _labels(row: Row, column: str) -> tuple[str, ...]:
     value = row.value(column)
-    values = _written_list(value)
+    values = written_list(value)
     return tuple(sorted({_label(item, column) for item in ([value] if values is None else values)}))
 
 
@@ -224,7 +236,7 @@ def _answers(row: Row, column: str) -> list[str]:
     value = row.value(column)
     if isinstance(value, dict) and "text" in value:
         value = value["text"]
-    values = _written_list(value)
+    values = written_list(value)
     return [as_text(item, column) for item in ([value] if values is None else values)] or [""]
 
 
@@ -238,7 +250,7 @@ def _number(row: Row, column: str) -> float:
     return number
 
 
-def _written_list(value: Any) -> list[Any] | None:
+def written_list(value: Any) -> list[Any] | None:
     """A list, or a cell that spells one as JSON or as pandas writes it."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         for parse in (json.loads, ast.literal_eval):
@@ -261,7 +273,7 @@ def _masked_text(row: Row, text_column: str, answer_column: str | None) -> Text:
 
 
 def messages_in(row: Row, column: str) -> list[dict[str, str]]:
-    messages = _written_list(row.value(column))
+    messages = written_list(row.value(column))
     if not messages or not all(
         isinstance(item, dict) and {"role", "content"} <= item.keys() for item in messages
     ):
@@ -269,14 +281,14 @@ def messages_in(row: Row, column: str) -> list[dict[str, str]]:
     return [{key: as_text(item[key], key) for key in ("role", "content")} for item in messages]
 
 
-def _conversation(row: Row, column: str) -> Conversation:
+def conversation_in(row: Row, column: str) -> Conversation:
     messages = messages_in(row, column)
     if len(messages) < 2 or messages[-1]["role"] != "assistant":
         raise BadRow("a conversation must end with the assistant's answer to an earlier message")
     return Conversation(row.number, messages)
 
 
-def _tagging_reader(table: Table, options: ReadOptions) -> tuple[Iterator[Row], _Parser]:
+def tagging_reader(table: Table, options: ReadOptions) -> tuple[Iterator[Row], _Parser]:
     words = find_column(table, columns.WORDS, options) or require_column(table, columns.TEXT, options)
     tags = require_column(table, columns.TAGS, options)
     rows = list(table.rows)
@@ -313,7 +325,7 @@ def _joined_into_sentences(
 
 def _tagged_sentence(row: Row, words_column: str, tags_column: str) -> TaggedSentence:
     def items(column: str) -> list[str]:
-        listed = _written_list(row.value(column))
+        listed = written_list(row.value(column))
         return (
             row.text(column).split() if listed is None else [as_text(item, column).strip() for item in listed]
         )
