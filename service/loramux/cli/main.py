@@ -10,6 +10,7 @@ import typer
 from loramux.cli import adapters, tenants, terminal
 from loramux.cli.check import check
 from loramux.cli.evaluate import evaluate
+from loramux.cli.extract import extract
 from loramux.cli.run import models, run
 from loramux.cli.serve import serve
 from loramux.cli.train import merge, train
@@ -28,6 +29,7 @@ app.command()(models)
 app.command("eval")(evaluate)
 app.command()(train)
 app.command()(merge)
+app.command()(extract)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(tenants.app, name="tenants")
 

@@ -16,7 +16,7 @@ from loramux.datafiles.examples import LabelledTask
 from loramux.errors import InvalidInput, UnsupportedTask
 from loramux.training.settings import Quantization
 
-_AUTO_CLASSES: dict[LabelledTask, str] = {
+AUTO_CLASSES: dict[LabelledTask, str] = {
     "text-classification": "AutoModelForSequenceClassification",
     "token-classification": "AutoModelForTokenClassification",
     "fill-mask": "AutoModelForMaskedLM",
@@ -44,7 +44,7 @@ def load_tokenizer(base: str) -> Any:
 
 
 def load_base(base: str, config: Any, task: LabelledTask, quantization: Quantization = "none") -> LoadedBase:
-    auto_class = getattr(transformers, _AUTO_CLASSES[task])
+    auto_class = getattr(transformers, AUTO_CLASSES[task])
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     # transformers would build a causal BERT, or half a BART, that no server could use.
     if type(config) not in auto_class._model_mapping or (task == "text-generation" and is_encoder):

@@ -23,8 +23,8 @@ _OTHER_FORMATS = {
     r".*\.gguf": f"is in GGUF format, not PEFT's. {_SAVE_WITH_PEFT}",
     r"adapter_model-\d+-of-\d+\.(safetensors|bin)": f"is one of several shards. Save as {WEIGHTS[0]}.",
     r"(pytorch_|tf_|flax_)?model(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)(\.index\.json)?": (
-        "belongs to a full or merged model, not an adapter. Save the PEFT model without calling "
-        "`merge_and_unload`, or ask the operator to serve this model as a base."
+        "belongs to a full or merged model, not an adapter. Make one with `loramux extract`, save the PEFT "
+        "model without calling `merge_and_unload`, or ask the operator to serve this model as a base."
     ),
     r"data\.pkl": f"is part of a PyTorch weights file that came alone. Send it with its {CONFIG}.",
     r".*\.(zip|tar|tgz|gz|bz2|xz|zst)": "is an archive among other files or inside another. Send it alone.",
