@@ -140,7 +140,7 @@ class BaseInfo:
 class AdapterReport:
     """What a trial load found."""
 
-    method: str  # PEFT's name for it, such as "LORA"
+    method: str  # PEFT's name for it, such as "LORA", or one such as "ADAPTERHUB_BOTTLENECK"
     tasks: tuple[str, ...]
     labels: tuple[str, ...]
     notices: tuple[str, ...]

@@ -100,7 +100,8 @@ FAULTS = {
         )
     },
     "another method": (setting(peft_type="LOHA"), "LOHA.*not served"),
-    "AdapterHub": (write("adapter_config.json", {"config": {}, "model_type": "bert"}), "not a PEFT adapter"),
+    "no method": (write("adapter_config.json", {"model_type": "bert"}), "not a PEFT adapter"),
+    "AdapterHub's config": (write("adapter_config.json", {"config": {}}), "no adapter.safetensors"),
     "a list in a pickle": (
         lambda f: pickle_weights(f, lambda tensors: tensors | {"x": [1]}),
         "other than tensors",

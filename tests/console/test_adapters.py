@@ -4,6 +4,7 @@ import re
 import shutil
 import zipfile
 
+from tests.adapterhub.record import restore
 from tests.console.driving import LABELS, expect
 
 
@@ -48,6 +49,15 @@ def test_a_sentence_transformers_folder_is_sent_with_its_subfolders(visit, tenan
     console.button("Upload").click()
     expect(console.page.locator(".outcome")).to_contain_text("embedder@1 is uploaded.")
     assert b"1_Pooling/config.json" in tenant.http.get("/v1/adapters/embedder/versions/1/archive").content
+
+
+def test_an_adapterhub_folder_is_sent_with_its_head(visit, tenant, tmp_path):
+    folder = restore("bert/pfeiffer", tmp_path / "tagger")
+    console = visit("adapters", tenant.key)
+    console.drop(folder)
+    console.button("Upload").click()
+    expect(console.page.locator(".outcome")).to_contain_text("tagger@1 is uploaded.")
+    assert tenant.http.get("/v1/adapters/tagger").json()["versions"][0]["labels"] == ["O", "B-LOC", "I-LOC"]
 
 
 def test_a_wrong_folder_is_explained_and_an_archive_is_taken(visit, tenant, folders, tmp_path):

@@ -22,6 +22,14 @@ CONFIG = {"adapter_config.json": b"{}"}
 TOKENIZER = {"tokenizer.json": b"t", "tokenizer_config.json": b"c", "chat_template.jinja": b"j"}
 TRAINER_STATE = {"optimizer.pt": b"o", "rng_state.pth": b"r", "training_args.bin": b"a", "README.md": b"#"}
 TORCH_ZIP = zip_of({"adapter_model/data.pkl": b"pickle", "adapter_model/data/0": b"storage"})
+HEAD = {"head_config.json": b"{}", "pytorch_model_head.bin": b"h"}
+ADAPTERHUB = CONFIG | HEAD | {"pytorch_adapter.bin": b"w"}
+SAFE_ADAPTERHUB = CONFIG | {
+    "head_config.json": b"{}",
+    "adapter.safetensors": b"w",
+    "model_head.safetensors": b"h",
+}
+FUSION = {"adapter_fusion_config.json": b"{}", "pytorch_model_adapter_fusion.bin": b"f"}
 
 
 @pytest.fixture(params=["folder", *PACKERS])
@@ -38,6 +46,8 @@ ACCEPTED = {
     "dot-slash": (under("./", ADAPTER), ADAPTER),
     "safetensors-wins": (ADAPTER | {"adapter_model.bin": TORCH_ZIP}, ADAPTER),
     "pickle": (CONFIG | {"adapter_model.bin": TORCH_ZIP}, CONFIG | {"adapter_model.bin": TORCH_ZIP}),
+    "adapterhub": (under("run/sst/", ADAPTERHUB | TRAINER_STATE), ADAPTERHUB),
+    "adapterhub-safetensors-wins": (ADAPTERHUB | SAFE_ADAPTERHUB, SAFE_ADAPTERHUB),
     "final-above-checkpoints": (ADAPTER | under("checkpoint-1/", CONFIG | TOKENIZER), ADAPTER),
     "beside-a-merged-copy": (ADAPTER | {"model.safetensors": b"m"}, ADAPTER),
 }
@@ -54,8 +64,9 @@ REFUSED = {
         under("run/checkpoint-1000/", ADAPTER) | under("run/checkpoint-500/", ADAPTER),
         "several adapters or checkpoints: 'run/checkpoint-500', 'run/checkpoint-1000'",
     ),
-    "adapterhub": (CONFIG | {"pytorch_adapter.bin": b"w", "head_config.json": b"{}"}, "AdapterHub"),
-    "adapterhub-safetensors": (CONFIG | {"adapter.safetensors": b"w"}, "AdapterHub"),
+    "fusion": (FUSION, "AdapterFusion"),
+    "fusion-beside-its-adapter": (under("a/", ADAPTERHUB) | under("fusion/", FUSION), "AdapterFusion"),
+    "only-a-head": (HEAD, "no adapter_config.json"),
     "mlx": (CONFIG | {"adapters.safetensors": b"w"}, "MLX"),
     "merged": ({"config.json": b"{}", "model.safetensors": b"w"}, "full or merged model"),
     "merged-shards": ({"config.json": b"{}", "pytorch_model-00001-of-00002.bin": b"w"}, "full or merged"),

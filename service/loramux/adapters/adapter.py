@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from loramux.adapters.bottleneck import Bottleneck
+from loramux.adapters.dense import Dense
 from loramux.model_files.pooling import Pooling
 from loramux.model_files.reranking import Reranking
 from loramux.text.vocabulary import Vocabulary
@@ -40,6 +42,8 @@ class Traits:
     reads_segments: bool = True  # the type ids that tell a pair's texts apart
     vocabulary: Vocabulary | None = None  # None if it is the base's
     pad_id: int | None = None  # what a decoder's classifier does not read; None if as the base's
+    # As AdapterHub's decoders do, the classifier reads token n of a text in which n tokens are not padding.
+    counts_to_last_token: bool = False
     generation: Mapping[str, Any] = field(default_factory=dict)  # over the base's settings
     pooling: Pooling | None = None  # None if as the base's
     reranking: Reranking | None = None  # None if as the base's
@@ -60,11 +64,17 @@ class Adapter:
     overrides: dict[str, LayerOverride] = field(default_factory=dict)  # by layer
     prompt: Tensor | None = None  # [virtual tokens, embedding size]
     prefix: Tensor | None = None  # [layers, 2, virtual tokens, key heads, head size]
+    bottlenecks: list[Bottleneck] = field(default_factory=list)
+    head_layers: list[Dense] = field(default_factory=list)  # a classifier that uses none of the base's layers
 
     def tensors(self) -> Iterator[Tensor]:
         yield from (tensor for tensor in (self.prompt, self.prefix) if tensor is not None)
         for override in self.overrides.values():
             yield from (override.terms() | override.parameters).values()
+        for bottleneck in self.bottlenecks:
+            yield from bottleneck.weights.values()
+        for layer in self.head_layers:
+            yield from layer.weights.values()
 
 
 def is_finite(tensor: Tensor) -> bool:

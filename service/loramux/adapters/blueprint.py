@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -54,6 +54,7 @@ class HeadPlan:
 @dataclass(frozen=True)
 class Blueprint:
     name: str
+    config: Any  # transformers'
     prefix: str  # of the backbone's layers, such as "bert."
     backbone: dict[str, Layer]
     heads: dict[str, HeadPlan]

@@ -76,13 +76,13 @@ def choose_labels(
     """The names, and a notice if they are not the adapter's own."""
     placeholders = tuple(f"LABEL_{index}" for index in range(count))
     if given is not None:
-        return _checked(given, count, "`labels`"), None
+        return checked_labels(given, count, "`labels`"), None
     if head == SPAN_FINDER:
         if count != 2:
             raise InvalidAdapter(f"A question-answering head has 2 outputs, not {count}.")
         return (), None
-    if names := _saved_labels(model_config):
-        return _checked(names, count, "config.json"), None
+    if names := saved_labels(model_config):
+        return checked_labels(names, count, "config.json"), None
     if head in base.own_heads and len(base.labels) == count:
         return base.labels, f"The adapter has no label names, so it uses those of {base.name}."
     return (
@@ -98,8 +98,9 @@ def problem_type(base: Blueprint, head: str, model_config: dict[str, Any]) -> st
     return found
 
 
-def _saved_labels(model_config: dict[str, Any]) -> list[str] | None:
+def saved_labels(model_config: dict[str, Any], file: str = "config.json") -> list[str] | None:
     by_id, by_name = model_config.get("id2label"), model_config.get("label2id")
+    key = "id2label" if by_id else "label2id"
     if not by_id and isinstance(by_name, dict):
         by_id = {str(index): name for name, index in by_name.items()}
     if isinstance(by_id, list):
@@ -107,12 +108,12 @@ def _saved_labels(model_config: dict[str, Any]) -> list[str] | None:
     if not by_id:
         return None
     if not isinstance(by_id, dict) or by_id.keys() != {str(index) for index in range(len(by_id))}:
-        raise InvalidAdapter("`id2label` in config.json must number its labels from 0, with no gaps.")
+        raise InvalidAdapter(f"`{key}` in {file} must number its labels from 0, with no gaps.")
     names = [str(by_id[str(index)]) for index in range(len(by_id))]
     return None if all(name == f"LABEL_{index}" for index, name in enumerate(names)) else names
 
 
-def _checked(names: Sequence[str], count: int, source: str) -> tuple[str, ...]:
+def checked_labels(names: Sequence[str], count: int, source: str) -> tuple[str, ...]:
     if len(names) != count:
         raise InvalidAdapter(f"{source} names {len(names)} labels, but the adapter's head has {count}.")
     for name in names:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,15 @@ def digest(folder: Path, names: Iterable[str]) -> str:
     return total.hexdigest()
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Finite floating-point tensors, on the CPU, in the types that they were saved in."""
-    file = next((folder / name for name in (WEIGHTS, PICKLED_WEIGHTS) if (folder / name).exists()), None)
+def read_tensors(folder: Path, names: Sequence[str] = (WEIGHTS, PICKLED_WEIGHTS)) -> dict[str, Tensor]:
+    """From the first file that exists: finite floating-point tensors, on the CPU, in the types they were saved in."""
+    file = next((folder / name for name in names if (folder / name).exists()), None)
     if file is None:
-        raise InvalidAdapter(f"There is no {WEIGHTS} or {PICKLED_WEIGHTS}.")
+        raise InvalidAdapter(f"There is no {' or '.join(names)}.")
     refuse_pointer(file)
-    tensors = _read_safetensors(file) if file.name == WEIGHTS else _read_pickle(file)
+    tensors = _read_safetensors(file) if file.suffix == ".safetensors" else _read_pickle(file)
     if not 0 < len(tensors) <= _MAX_TENSORS:
-        raise InvalidAdapter(
-            f"{file.name} holds {len(tensors) or 'no'} tensors. Save the adapter again with `save_pretrained`."
-        )
+        raise InvalidAdapter(f"{file.name} holds {len(tensors) or 'no'} tensors. {_save_again(file)}")
     # A pickle can describe a huge tensor as a view of a few bytes. Tied tables are the legitimate case.
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) > 4 * file.stat().st_size:
         raise InvalidAdapter(f"{file.name} describes tensors far larger than the file.")
@@ -63,12 +61,17 @@ def write_folder(
 ) -> None:
     """The same content always gives the same bytes."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in ((CONFIG, config), (MODEL_CONFIG, model_config)):
-        if content:
-            (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    write_json(folder / CONFIG, config)
+    write_json(folder / MODEL_CONFIG, model_config)
     separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     safetensors.torch.save_file(separate, folder / WEIGHTS, metadata={"format": "pt"})
     copy_present(source, folder, SETTINGS_FILES)
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    """Empty content makes no file."""
+    if content:
+        file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def copy_present(source: Path, folder: Path, names: Iterable[str]) -> None:
@@ -105,9 +108,14 @@ def _read_pickle(file: Path) -> dict[str, Tensor]:
     if not isinstance(content, dict) or not all(_is_named_tensor(*item) for item in content.items()):
         raise InvalidAdapter(
             f"{file.name} is a pickle that holds something other than tensors, which is never loaded. "
-            "Save the adapter again with `save_pretrained`."
+            + _save_again(file)
         )
     return {name: tensor.detach() for name, tensor in content.items()}
+
+
+def _save_again(file: Path) -> str:
+    method = "save_pretrained" if file.name in (WEIGHTS, PICKLED_WEIGHTS) else "save_adapter"
+    return f"Save the adapter again with `{method}`."
 
 
 def _is_named_tensor(name: object, tensor: object) -> bool:

@@ -1,4 +1,4 @@
-"""A folder of PEFT files to an adapter that answers as PEFT would, or a refusal that says why."""
+"""A folder of files to an adapter that answers as it does in the library that saved it, or a refusal that says why."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from torch import Tensor
 from loramux.adapter_names import CONFIG, MODEL_CONFIG
 from loramux.adapters import classifier, files, keys, methods
 from loramux.adapters.adapter import Adapter, is_finite
+from loramux.adapters.adapterhub.folder import HubFolder, is_adapterhub, read_folder
+from loramux.adapters.adapterhub.reader import read_adapter
 from loramux.adapters.assemble import assemble
 from loramux.adapters.blueprint import CLASSIFIERS, SEQUENCE_CLASSIFIER, SPAN_FINDER, Blueprint, HeadPlan
 from loramux.adapters.config import AdapterConfig
@@ -30,15 +32,53 @@ class Loaded:
     draft: Draft
     tensors: dict[str, Tensor]
     model_config: dict[str, Any]
+    hub_folder: HubFolder | None = None  # None if it is in PEFT's format
 
 
 def load_adapter(
     folder: Path, base: Blueprint, max_rank: int, task: str | None = None, labels: Sequence[str] | None = None
 ) -> Loaded:
-    config = AdapterConfig(read_json(folder / CONFIG))
+    settings, model_config = read_json(folder / CONFIG), read_json(folder / MODEL_CONFIG)
+    if is_adapterhub(settings):
+        hub_folder = read_folder(folder)
+        adapter, method, draft = read_adapter(hub_folder, base, max_rank, labels, model_config)
+        loaded = Loaded(adapter, method, _notices(draft, []), draft, {}, model_config, hub_folder)
+    else:
+        loaded = _load_peft(folder, AdapterConfig(settings), model_config, base, max_rank, task, labels)
+    traits = loaded.adapter.traits
+    if labels is not None and not traits.head:
+        raise InvalidAdapter("`labels` were given, but the adapter has no classifier.")
+    if _does_nothing(loaded):
+        loaded.notices.append(
+            "The adapter's own weights have no effect: they are as they were before training."
+        )
+
+    base_rows = base.backbone[base.embeddings[0]].inputs
+    read_settings(folder, base, model_config, traits)
+    tokens = (traits.vocabulary or base.vocabulary).tokenizer.get_vocab_size()
+    if traits.embedding_rows and traits.embedding_rows > max(tokens, base_rows) and not traits.vocabulary:
+        loaded.notices.append(
+            f"The adapter has embeddings for {traits.embedding_rows} tokens, but no tokenizer that adds any. "
+            "If you added tokens, save the tokenizer beside the adapter."
+        )
+    return loaded
+
+
+def _load_peft(
+    folder: Path,
+    config: AdapterConfig,
+    model_config: dict[str, Any],
+    base: Blueprint,
+    max_rank: int,
+    task: str | None,
+    labels: Sequence[str] | None,
+) -> Loaded:
     peft_type = config.get("peft_type", str)
     if not peft_type:
-        raise InvalidAdapter(f"{CONFIG} is missing or has no `peft_type`: this is not a PEFT adapter.")
+        raise InvalidAdapter(
+            f"{CONFIG} is missing, or has neither PEFT's `peft_type` nor AdapterHub's `config`: this is not a PEFT "
+            "adapter or an AdapterHub one."
+        )
     method = methods.find(peft_type)
     config.refuse_unknown(method.SETTINGS)
     tensors, shadowed = keys.plain_names(files.read_tensors(folder), base.embeddings)
@@ -61,7 +101,6 @@ def load_adapter(
     if not all(map(is_finite, adapter.tensors())):
         raise InvalidAdapter("Once scaled, the adapter's weights hold NaN or Inf. Check `lora_alpha`.")
 
-    model_config = read_json(folder / MODEL_CONFIG)
     traits = adapter.traits
     if head:
         classes = len(adapter.overrides[base.heads[head].projection].parameters["weight"])
@@ -70,17 +109,6 @@ def load_adapter(
         # PEFT's wrapper for question answering drops them, in training too.
         traits.reads_segments = config.get("task_type", str) != CLASSIFIERS[SPAN_FINDER][0]
         notices += [notice] if notice else []
-    elif labels is not None:
-        raise InvalidAdapter("`labels` were given, but the adapter has no classifier.")
-
-    base_rows = base.backbone[base.embeddings[0]].inputs
-    read_settings(folder, base, model_config, traits)
-    tokens = (traits.vocabulary or base.vocabulary).tokenizer.get_vocab_size()
-    if traits.embedding_rows and traits.embedding_rows > max(tokens, base_rows) and not traits.vocabulary:
-        notices.append(
-            f"The adapter has embeddings for {traits.embedding_rows} tokens, but no tokenizer that adds any. "
-            "If you added tokens, save the tokenizer beside the adapter."
-        )
     return Loaded(adapter, peft_type.upper(), notices, draft, tensors, model_config)
 
 
@@ -106,8 +134,6 @@ def _notices(draft: Draft, shadowed: list[str]) -> list[str]:
         notices.append(
             f"{len(shadowed)} tensors such as {shadowed[0][:200]} are frozen copies that PEFT never runs."
         )
-    if _does_nothing(draft):
-        notices.append("The adapter's own weights have no effect: they are as they were before training.")
     return notices
 
 
@@ -115,8 +141,9 @@ def _short_name(model: str) -> str:
     return model.rstrip("/").rsplit("/", 1)[-1].lower()
 
 
-def _does_nothing(draft: Draft) -> bool:
-    changes = []
+def _does_nothing(loaded: Loaded) -> bool:
+    draft = loaded.draft
+    changes = [bool(bottleneck.weights["up"].any()) for bottleneck in loaded.adapter.bottlenecks]
     for override in draft.overrides.values():
         if override.down is not None and override.up is not None:
             changes.append(bool(override.up.any() and override.down.any()))

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from loramux.adapter_names import MODEL_CONFIG, SETTINGS_FILES
 from loramux.adapters import files, keys
 from loramux.adapters.blueprint import CLASSIFIERS, SPAN_FINDER
 from loramux.adapters.load import Loaded
@@ -13,12 +14,17 @@ _OWN_PARAMETERS = ("weight", "bias")
 
 
 def save_adapter(loaded: Loaded, source: Path, destination: Path) -> None:
-    """Writes the adapter as current PEFT would have, with its task and labels, so that PEFT loads it."""
+    """Writes the adapter with its task and labels, so that the library that saved it loads it."""
     model_config = dict(loaded.model_config)
     if labels := loaded.adapter.traits.labels:
         model_config["id2label"] = {str(index): label for index, label in enumerate(labels)}
         model_config["label2id"] = {label: index for index, label in enumerate(labels)}
-    files.write_folder(destination, _config(loaded), _tensors(loaded), model_config, source)
+    if loaded.hub_folder is None:
+        files.write_folder(destination, _config(loaded), _tensors(loaded), model_config, source)
+        return
+    loaded.hub_folder.with_labels(labels).write(destination)
+    files.write_json(destination / MODEL_CONFIG, model_config)
+    files.copy_present(source, destination, SETTINGS_FILES)
 
 
 def _config(loaded: Loaded) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def pull(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Download a version as a folder that PEFT loads. By default, the one with the most traffic."""
+    """Download a version in the format that it was pushed in. By default, the one with the most traffic."""
     name, number = _name_and_version(model)
     with Client(url, key) as client:
         if number is None:

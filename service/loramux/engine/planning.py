@@ -125,6 +125,9 @@ class Planner:
             sequence.rows, sequence.averaged = range(preset, len(sequence.ids)), True
         elif backbone.shape is Shape.ENCODER:
             sequence.rows = [preset]  # With a tuned prompt, that is its first token, as in PEFT.
+        elif adapter.counts_to_last_token:
+            pad_id = backbone.model.config.pad_token_id  # AdapterHub reads no pad token of the adapter's.
+            sequence.rows = [(sum(id != pad_id for id in work.ids) - 1) % len(work.ids)]
         else:  # With a tuned prompt, transformers sees no ids, and takes the last row.
             sequence.rows = [lead + (len(work.ids) - 1 if lead > preset else row)]
         return sequence

@@ -14,7 +14,8 @@ from loramux.model_files.reading import read_json
 
 def refuse_other_base(adapter: Path, base: BaseInfo) -> None:
     """`adapter` is a folder that an engine has checked."""
-    named = read_json(adapter / CONFIG).get("base_model_name_or_path")
+    settings = read_json(adapter / CONFIG)
+    named = settings.get("base_model_name_or_path") or settings.get("model_name")  # PEFT's, or AdapterHub's
     trained_on = base_names.hub_id(named) if isinstance(named, str) else None
     if trained_on and _differs(trained_on, base.model) and not _cached_with(trained_on, base.fingerprint):
         raise InvalidAdapter(

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from loramux.adapter_names import CHAT_TEMPLATE, CONFIG, EMBEDDING_FILES, MODEL_CONFIG, TOOL_TEMPLATE
+from loramux.adapters.adapterhub.folder import is_adapterhub
 from loramux.adapters.files import copy_present, read_tensors
 from loramux.adapters.keys import plain_names
 from loramux.datafiles.examples import LabelledTask
@@ -47,7 +48,10 @@ def merge(
     """`folder` holds the adapter's own files. Returns the checkpoint's architecture."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InvalidInput(f"--out {out} is already there, and is not an empty folder.")
-    settings, tensors = read_json(folder / CONFIG), read_tensors(folder)
+    settings = read_json(folder / CONFIG)
+    if is_adapterhub(settings):
+        raise _unmergeable(settings["config"])
+    tensors = read_tensors(folder)
     named = plain_names(tensors)[0]
     config = load_config(base)
     task = _task(settings, named, config, task)
@@ -90,6 +94,19 @@ def merge(
         for file in staged.iterdir():
             file.replace(out / file.name)
     return model_class.__name__
+
+
+def _unmergeable(method: object) -> InvalidAdapter:
+    """`method` is an AdapterHub adapter's settings."""
+    if isinstance(method, dict) and method.get("architecture") == "lora":
+        return InvalidAdapter(
+            "This LoRA is in AdapterHub's format, and only PEFT's is merged here. Use the `adapters` library's "
+            "`merge_adapter`."
+        )
+    return InvalidAdapter(
+        "This AdapterHub adapter adds layers of its own to the model, such as Houlsby's or Pfeiffer's non-linear "
+        "bottlenecks, and no plain checkpoint can hold those. Serve it as an adapter."
+    )
 
 
 def _task(

@@ -5,20 +5,19 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from loramux import adapter_names
-from loramux.adapter_names import CONFIG
+from loramux.adapter_names import ADAPTERHUB_WEIGHTS, CONFIG, FUSION_CONFIG, HEAD_CONFIG, HEAD_WEIGHTS
 from loramux.errors import InvalidAdapter
 
-WEIGHTS = (adapter_names.WEIGHTS, adapter_names.PICKLED_WEIGHTS)  # the first one present wins
-OPTIONAL = (adapter_names.MODEL_CONFIG, *adapter_names.SETTINGS_FILES, "loramux.json")
-ADAPTER_FILE_NAMES = (CONFIG, *WEIGHTS, *OPTIONAL)
+_PEFT_WEIGHTS = (adapter_names.WEIGHTS, adapter_names.PICKLED_WEIGHTS)
+WEIGHTS = (*_PEFT_WEIGHTS, *ADAPTERHUB_WEIGHTS)
+OPTIONAL = (HEAD_CONFIG, adapter_names.MODEL_CONFIG, *adapter_names.SETTINGS_FILES, "loramux.json")
+ADAPTER_FILE_NAMES = (CONFIG, *WEIGHTS, *HEAD_WEIGHTS, *OPTIONAL)
 BOOKKEEPING = frozenset({"__MACOSX", ".DS_Store", "Thumbs.db", ".git", ".ipynb_checkpoints"})
 
 _SAVE_WITH_PEFT = "Send the folder that PEFT's `save_pretrained` writes."
-# What to say when there are no PEFT weights but a file has one of these names.
+_SAVE_WITH_EITHER = "Send the folder that PEFT's `save_pretrained` or AdapterHub's `save_adapter` writes."
+# What to say when there are no adapter weights but a file has one of these names.
 _OTHER_FORMATS = {
-    r"pytorch_adapter\.bin|adapter\.safetensors|pytorch_model_head\.bin|head_config\.json": (
-        f"is in AdapterHub's format, not PEFT's. {_SAVE_WITH_PEFT}"
-    ),
     r"adapters\.(safetensors|npz)": f"is in MLX's format, not PEFT's. {_SAVE_WITH_PEFT}",
     r".*\.gguf": f"is in GGUF format, not PEFT's. {_SAVE_WITH_PEFT}",
     r"adapter_model-\d+-of-\d+\.(safetensors|bin)": f"is one of several shards. Save as {WEIGHTS[0]}.",
@@ -39,14 +38,18 @@ def select(paths: Iterable[PurePosixPath]) -> dict[str, PurePosixPath]:
     listed = [path for path in paths if not is_bookkeeping(path)]
     present = set(listed)
     folder = _adapter_folder(listed)
-    weights = next((name for name in WEIGHTS if folder / name in present), None)
-    if weights is None:
+    if not any(folder / name in present for name in WEIGHTS):
         beside = [path for path in listed if path.parent == folder]
         _refuse_other_formats(beside)
         raise InvalidAdapter(
             f"There are no weights ({' or '.join(WEIGHTS)}) beside {CONFIG}: found {_listing(beside)}."
         )
-    chosen = {name: folder / name for name in (CONFIG, weights, *OPTIONAL) if folder / name in present}
+    # Of each pair, the safetensors file wins. CONFIG says which format is read.
+    weights = [
+        safe if folder / safe in present else pickled
+        for safe, pickled in (_PEFT_WEIGHTS, ADAPTERHUB_WEIGHTS, HEAD_WEIGHTS)
+    ]
+    chosen = {name: folder / name for name in (CONFIG, *weights, *OPTIONAL) if folder / name in present}
     for path in chosen.values():
         if listed.count(path) > 1:
             raise InvalidAdapter(f"{shown(path)} is there more than once. Send one copy.")
@@ -71,17 +74,29 @@ def not_a_regular_file(path: PurePosixPath) -> InvalidAdapter:
 
 def _adapter_folder(paths: list[PurePosixPath]) -> PurePosixPath:
     if not paths:
-        raise InvalidAdapter(f"There are no files. {_SAVE_WITH_PEFT}")
+        raise InvalidAdapter(f"There are no files. {_SAVE_WITH_EITHER}")
+    if not any(path.name in _PEFT_WEIGHTS for path in paths):
+        _refuse_fusion(paths)
     if not any(path.name in WEIGHTS for path in paths):
         _refuse_other_formats(paths)
     folders = {path.parent for path in paths if path.name == CONFIG}
     if not folders:
-        raise InvalidAdapter(f"There is no {CONFIG}: found {_listing(paths)}. {_SAVE_WITH_PEFT}")
+        raise InvalidAdapter(f"There is no {CONFIG}: found {_listing(paths)}. {_SAVE_WITH_EITHER}")
     # Trainer saves the final adapter above its checkpoints, and that is the one PEFT would load.
     top = min(folders, key=lambda folder: len(folder.parts))
     if all(folder.is_relative_to(top) for folder in folders):
         return top
     raise InvalidAdapter(f"There are several adapters or checkpoints: {_listing(folders)}. Send one of them.")
+
+
+def _refuse_fusion(paths: list[PurePosixPath]) -> None:
+    """Even beside an adapter, which would answer otherwise without it."""
+    for path in paths:
+        if path.name == FUSION_CONFIG:
+            raise InvalidAdapter(
+                f"{shown(path)} belongs to an AdapterFusion, which this server does not serve. "
+                "Send one adapter's folder."
+            )
 
 
 def _refuse_other_formats(paths: list[PurePosixPath]) -> None:

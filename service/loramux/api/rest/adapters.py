@@ -41,7 +41,7 @@ class UploadQuery(QueryFields):
 
 class UploadForm(BaseModel):
     files: list[Annotated[str, Field(json_schema_extra={"format": "binary"})]] = Field(
-        description="A PEFT folder's files, or one zip or tar."
+        description="A PEFT or AdapterHub folder's files, or one zip or tar."
     )
     task: str = Field("", description="Settles which task a head is for, when the files do not say.")
     labels: str = Field("", description="A JSON list of the head's label names.")
@@ -104,7 +104,7 @@ async def upload_version(
     responses={200: {"content": {"application/zip": {"schema": {"type": "string", "format": "binary"}}}}},
 )
 async def download_version(request: ApiRequest, name: str, version: VersionNumber) -> Response:
-    """Download a version as a zip that PEFT loads."""
+    """Download a version as a zip, in the format that it was uploaded in."""
     headers = {"content-type": "application/zip"}
 
     async def chunks() -> AsyncGenerator[bytes, None]:

@@ -1,7 +1,8 @@
 // Gathers what was dropped or chosen, and decides what of it to send. A file is `{path, file}`.
 
 const CONFIG = "adapter_config.json";
-const WEIGHTS = /^adapter_model\.(safetensors|bin)$/;
+const FUSION_CONFIG = "adapter_fusion_config.json";
+const WEIGHTS = /^(adapter(_model)?\.safetensors|adapter_model\.bin|pytorch_adapter\.bin)$/;
 const NAMES_SENT = 200;
 
 export function chosenFiles(input) {
@@ -42,7 +43,8 @@ export function filesToSend(files, adapterFileNames) {
   const folders = files.filter(({ file }) => file.name === CONFIG).map(folderOf);
   const [top] = folders.sort((left, right) => left.length - right.length);
   const own = files.filter(({ path }) => path.startsWith(top) && adapterFileNames.includes(path.slice(top.length)));
-  if (folders.every((folder) => folder.startsWith(top)) && own.some(({ file }) => WEIGHTS.test(file.name))) {
+  const isFusion = files.some(({ file }) => file.name === FUSION_CONFIG);
+  if (!isFusion && folders.every((folder) => folder.startsWith(top)) && own.some(({ file }) => WEIGHTS.test(file.name))) {
     return own;
   }
   if (files.length === 1) return files; // a folder that holds only an archive

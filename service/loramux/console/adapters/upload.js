@@ -45,7 +45,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
     summary.textContent = bytes
       ? `${files.map(({ file }) => file.name).join(", ")} (${size(bytes)})` +
         (others ? `\n${counted(others, "other file")} will not be sent.` : "")
-      : "This does not look like one PEFT adapter. Upload sends only the file names, to learn why.";
+      : "This does not look like one adapter. Upload sends only the file names, to learn why.";
     if (!adapter && name.value === suggestion) name.value = suggestion = suggestedName(found);
     fill(outcome);
   }
@@ -128,7 +128,7 @@ function dropZone(take, onFailure, summary) {
         droppedFiles(event.dataTransfer).then(take, onFailure);
       },
     },
-    el("p", {}, "Drop the folder that PEFT saved, or a zip or tar of it."),
+    el("p", {}, "Drop the folder that PEFT or AdapterHub saved, or a zip or tar of it."),
     el(
       "div",
       { class: "actions" },

@@ -9,6 +9,7 @@ and with `weight`, M has that weight and no bias. Scales and shifts are float32,
 """
 
 import enum
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ import torch
 from torch import Tensor
 
 from loramux.adapters.adapter import Adapter, LayerOverride, Traits, is_finite
+from loramux.adapters.bottleneck import Bottleneck, Site, Wiring
+from loramux.adapters.dense import Dense
 from loramux.errors import InvalidAdapter
 
 ALIGNMENT = 64  # bytes. Offsets count in these, and are 0 for a term that is absent.
@@ -60,6 +63,8 @@ class AdapterSpec:
     hooked: dict[str, dict[str, Place]]  # by layer, then by term or parameter
     prompt: Place | None
     prefix: Place | None
+    bottlenecks: list[tuple[Site, Wiring, dict[str, Place]]]
+    head_layers: list[tuple[str | None, dict[str, Place]]]  # each one's activation and weights
     # When its last two loads began and ended, for traces. A request may wait for the host's and the device's.
     loads: tuple[tuple[float, float], ...] = ()
 
@@ -103,8 +108,21 @@ class FlatAdapter:
     def hooked_override(self, layer: str) -> LayerOverride:
         return self._as_override(self.spec.hooked[layer])
 
+    @functools.cached_property
+    def bottlenecks(self) -> list[Bottleneck]:
+        return [
+            Bottleneck(site, wiring, self._views(places)) for site, wiring, places in self.spec.bottlenecks
+        ]
+
+    @functools.cached_property
+    def head_layers(self) -> list[Dense]:
+        return [Dense(activation, self._views(places)) for activation, places in self.spec.head_layers]
+
+    def _views(self, places: dict[str, Place]) -> dict[str, Tensor]:
+        return {role: self.read(place) for role, place in places.items()}
+
     def _as_override(self, places: dict[str, Place]) -> LayerOverride:
-        tensors = {role: self.read(place) for role, place in places.items()}
+        tensors = self._views(places)
         terms = {role: tensors.pop(role) for role in ("down", "up", *_FLOAT32_TERMS) if role in tensors}
         return LayerOverride(**terms, parameters=tensors)
 
@@ -149,11 +167,14 @@ def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pin
             end += _units(tensor.numel() * places[tensor].dtype.itemsize)
         return places[tensor]
 
+    def place_each(tensors: dict[str, Tensor]) -> dict[str, Place]:
+        return {role: place(role, tensor) for role, tensor in tensors.items()}
+
     hooked = {}
     for name, override in adapter.overrides.items():
         terms = override.terms() | override.parameters
         if name not in layers:
-            hooked[name] = {role: place(role, tensor) for role, tensor in terms.items()}
+            hooked[name] = place_each(terms)
             continue
         entry = table[layers[name]]
         for role, tensor in terms.items():
@@ -161,10 +182,12 @@ def flatten(adapter: Adapter, layers: Mapping[str, int], dtype: torch.dtype, pin
             entry[Column[role.upper()]] = place(role, tensor).offset
         entry[Column.RANK], entry[Column.OUTPUTS] = (len(terms.get(role, ())) for role in ("down", "weight"))
     prompt, prefix = (None if one is None else place("", one) for one in (adapter.prompt, adapter.prefix))
+    bottlenecks = [(one.site, one.wiring, place_each(one.weights)) for one in adapter.bottlenecks]
+    head_layers = [(one.activation, place_each(one.weights)) for one in adapter.head_layers]
 
     spec = AdapterSpec(
         adapter.traits, end * ALIGNMENT, dtype, table, _bits(table.max(1)), _bits(table[:, Column.IN_SCALE]),
-        _bits(table[:, Column.WEIGHT]), hooked, prompt, prefix,
+        _bits(table[:, Column.WEIGHT]), hooked, prompt, prefix, bottlenecks, head_layers,
     )  # fmt: skip
     flat = FlatAdapter(spec, torch.empty(spec.nbytes, dtype=torch.uint8, pin_memory=pinned))
     flat.read(Place(0, table.shape, torch.int32)).copy_(torch.from_numpy(table))

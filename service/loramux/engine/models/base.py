@@ -106,6 +106,7 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
     takes_prompt = packed or shape is Shape.ENCODER_DECODER
     blueprint = Blueprint(
         name=settings.model,
+        config=config,
         prefix=f"{model.base_model_prefix}.",
         backbone={name: describe_layer(backbone.layers[name]) for name in (*backbone.adaptable, *embeddings)},
         heads={kind: _describe_head(head) for kind, head in heads.items()},

@@ -12,6 +12,7 @@ from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch, BatchFormat, batch_of_texts
 from loramux.engine.kernels.stack import FusedBlocks
 from loramux.engine.kernels.twins.attention import slots_of
+from loramux.engine.lora.bottlenecks import with_bottlenecks
 from loramux.engine.lora.table import FlatAdapter, runs_of
 from loramux.engine.models import blocks
 from loramux.engine.models.backbone import Backbone, Forward, relative_error
@@ -105,9 +106,9 @@ class PackedBackbone(Backbone):
         if not (self._fused and adapter):
             return bool(self._fused)
         spec = adapter.spec
-        return not spec.scaled_inputs & self._fused.unscalable and (
-            spec.prefix is None or bool(self._kv_cache)
-        )
+        if spec.bottlenecks or spec.scaled_inputs & self._fused.unscalable:
+            return False
+        return spec.prefix is None or bool(self._kv_cache)
 
     def _plan_fused(
         self, batch: Batch, adapters: list[FlatAdapter | None], wanted: np.ndarray | None
@@ -131,11 +132,11 @@ class PackedBackbone(Backbone):
             if adapter and adapter.spec.prefix and not self._kv_cache
         }
         packed = PackedAttention(batch, self._kv_cache, self.backend.kernels, prefixes, watches)
-        adapted = self.context.plan(self.layers, runs_of(adapters, batch.query_starts.tolist()))
-        begin = self._plan_inputs(batch, adapters)
+        runs = runs_of(adapters, batch.query_starts.tolist())
+        adapted, begin = self.context.plan(self.layers, runs), self._plan_inputs(batch, adapters)
 
         def forward(previous: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-            with adapted():
+            with adapted(), with_bottlenecks(self.layers, runs, self.backend.kernels):
                 embeddings, inputs = begin(previous)
                 no_cache = {"use_cache": False} if self.cache_keyword else {}
                 hidden = self.model(inputs_embeds=embeddings, packed=packed, **inputs, **no_cache)[0][0]

@@ -17,6 +17,8 @@ from loramux.engine.models.layers import LayerContext
 from loramux.tasks.work import PromptLogprobs, TopTokens
 
 MAX_LOGITS = 1 << 25  # that one group holds: 128 MiB in float32
+# What the rows of a group share: a head's name or the adapter whose own it is, a width, and a reduction.
+_Kind = tuple[str | FlatAdapter | None, int, TopTokens | PromptLogprobs | None]
 
 
 class HeadCall:
@@ -37,6 +39,19 @@ class HeadCall:
             return self._head.shell(rows)
 
 
+class _OwnHeadCall:
+    """One adapter's rows through a classifier that is wholly its own."""
+
+    def __init__(self, adapter: FlatAdapter, rows: np.ndarray, context: LayerContext) -> None:
+        self._rows, self._layers = context.backend.inputs.add(rows), adapter.head_layers
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        rows = hidden.index_select(0, self._rows)
+        for layer in self._layers:
+            rows = layer(rows)
+        return rows
+
+
 class _Slice(NamedTuple):
     read: int
     rows: list[int]
@@ -49,19 +64,24 @@ class _Group:
     def __init__(
         self,
         slices: list[_Slice],
-        head: Head | None,
+        head: Head | FlatAdapter | None,
         reduce: TopTokens | PromptLogprobs | None,
         context: LayerContext,
     ) -> None:
         self.slices, self._reduce = slices, reduce
         rows = np.array([row for one in slices for row in one.rows])
-        self._call = HeadCall(head, rows, [one.adapter for one in slices for _ in one.rows], context)
+        self._call = (
+            _OwnHeadCall(head, rows, context)
+            if isinstance(head, FlatAdapter)
+            else HeadCall(head, rows, [one.adapter for one in slices for _ in one.rows], context)
+        )
         ids = (
             reduce.candidates
             if isinstance(reduce, TopTokens)
             else [id for one in slices for id in one.next_ids]
         )
-        if head and ids and max(ids) >= head.outputs(slices[0].adapter):  # fatal on CUDA, for every tenant
+        # On CUDA, an id out of range is fatal for every tenant.
+        if isinstance(head, Head) and ids and max(ids) >= head.outputs(slices[0].adapter):
             raise ValueError(f"Token {max(ids)} is not among the head's outputs.")
         self._ids = context.backend.inputs.add(np.array(ids)) if ids else None
 
@@ -92,9 +112,7 @@ class Readout:
         self._reads = batch.reads
         self._averaged: list[Read] = []
         self._watched: list[int] = []
-        alike: dict[tuple[str | None, int, TopTokens | PromptLogprobs | None], list[_Slice]] = defaultdict(
-            list
-        )
+        alike: dict[_Kind, list[_Slice]] = defaultdict(list)
         for number, read in enumerate(batch.reads):
             if read.attention:
                 self._watched.append(number)
@@ -103,6 +121,9 @@ class Readout:
             if read.averaged:  # Means go after the last token.
                 rows = [len(batch.token_ids) + len(self._averaged)]
                 self._averaged.append(read)
+            if read.head and adapter and adapter.head_layers:
+                alike[adapter, 0, None].append(_Slice(number, rows, (), adapter, None))
+                continue
             head = heads[read.head] if read.head else None
             outputs = head.outputs(adapter) if head else 0
             # Adapters' own classifiers share a group whatever their widths. Other rows need one of their own width.
@@ -110,7 +131,7 @@ class Readout:
             whole = _Slice(number, rows, read.next_ids, adapter, outputs if own_classifier else None)
             alike[read.head, 0 if own_classifier else outputs, read.reduce].append(whole)
         self._groups = [
-            _Group(some, heads[head] if head else None, reduce, context)
+            _Group(some, heads[head] if isinstance(head, str) else head, reduce, context)
             for (head, width, reduce), slices in alike.items()
             for some in (_bounded(slices, max(1, MAX_LOGITS // width)) if width else [slices])
         ]
