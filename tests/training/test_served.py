@@ -115,7 +115,9 @@ def test_several_labels_for_one_text(cli, base_paths, tmp_path):
     assert cli.json("eval", "mine", "--data", data)["scores"]["accuracy"] == 1
 
 
-@pytest.mark.parametrize("method", ["rslora", "dora", "adalora", "ia3", "prompt-tuning", "prefix-tuning"])
+@pytest.mark.parametrize(
+    "method", ["rslora", "dora", "adalora", "ia3", "prompt-tuning", "prefix-tuning", "houlsby"]
+)
 def test_every_method_learns_and_is_served(cli, base_paths, tmp_path, method):
     unseen = sample_file(tmp_path, "plain", 8, seed=1)
     flags = ("--method", method, "--epochs", 3, "--learning-rate", 0.03)
@@ -145,3 +147,17 @@ def test_a_merged_checkpoint_answers_as_the_served_adapter(cli, base_paths, tmp_
         (served,), (plain,) = cli.json("run", "text-classification", "mine", text), merged([text])
         scores = [{item["label"]: item["score"] for item in answer} for answer in (served, plain)]
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+def test_houlsby_layers_learn_are_served_and_are_pulled_as_they_were_trained(cli, base_paths, tmp_path):
+    flags = ("--method", "houlsby", "--epochs", 16, "--learning-rate", 0.01)
+    trained, pushed = train_and_push(cli, base_paths, "bert", "text-classification", tmp_path, *flags)
+    assert (pushed["method"], pushed["labels"]) == ("ADAPTERHUB_BOTTLENECK", ["007", "10", "NA"])
+    unseen = sample_file(tmp_path, "text-classification", 30, seed=1)
+    assert cli.json("eval", "mine", "--data", unseen)["scores"] == trained["scores"]
+    assert trained["scores"]["accuracy"] == 1
+
+    cli.json("adapters", "pull", "mine", "--out", tmp_path / "pulled")
+    for name in ("adapter_config.json", "head_config.json", "pytorch_adapter.bin", "pytorch_model_head.bin"):
+        assert (tmp_path / "pulled" / name).read_bytes() == (tmp_path / "adapter" / name).read_bytes()
+    assert cli.json("adapters", "push", "mine", tmp_path / "pulled", "--base", "bert")["version"] == 1

@@ -25,6 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def weights(folder):
+    if pickles := sorted(folder.glob("pytorch_*.bin")):
+        return {name: tensor for file in pickles for name, tensor in torch.load(file).items()}
     return {name: tensor.clone() for name, tensor in load_file(folder / "adapter_model.safetensors").items()}
 
 
@@ -65,7 +67,7 @@ def test_nf4_quantizes_the_blocks_twice_and_not_the_head(base_of):
     assert model.pre_classifier.weight.is_floating_point()
 
 
-@pytest.mark.parametrize("method", ["lora", "adalora"])
+@pytest.mark.parametrize("method", ["lora", "adalora", "houlsby"])
 def test_an_interrupted_run_resumes_to_the_same_weights(base_of, tmp_path, method):
     examples = read_examples(sample_file(tmp_path, CLASSIFY), CLASSIFY, ReadOptions())
     settings = TrainingSettings(CLASSIFY, str(base_of("bert")), method, epochs=3)
@@ -110,6 +112,9 @@ def test_the_seed_decides_and_an_adapter_is_replaced_only_when_asked(base_of, tm
         (CLASSIFY, "bert", ["--targets", "q_proj"], "may name attention.self.query"),
         ("fill-mask", "bert", ["--method", "prompt-tuning"], "another --method"),
         (CLASSIFY, "distilbert", ["--method", "prefix-tuning"], "another --method"),
+        ("translation", "t5", ["--method", "houlsby"], "houlsby is for bert"),
+        (CLASSIFY, "bert", ["--method", "houlsby", "--targets", "query"], "neither --targets nor --alpha"),
+        (CLASSIFY, "bert", ["--method", "houlsby", "--rank", 65], "hidden size, 64"),
         (CLASSIFY, "bert", ["--epochs", 0], "above 0"),
         (CLASSIFY, "bert", ["--base", "/absent/base"], "Cannot load the base"),
     ],

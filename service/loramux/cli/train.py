@@ -43,7 +43,9 @@ def train(
     quantization: Annotated[Quantization, Option(help="nf4 is QLoRA.")] = "none",
     validation_data: Annotated[Path | None, Option(help="Score on this file, and hold out nothing.")] = None,
     held_out: Annotated[float, Option(min=0, max=0.5, help="Share of the data to score on.")] = 0.1,
-    rank: Annotated[int, Option(min=1, max=512, rich_help_panel=_TUNING)] = 8,
+    rank: Annotated[
+        int, Option(min=1, max=512, help="For houlsby, its layers' width.", rich_help_panel=_TUNING)
+    ] = 8,
     alpha: Annotated[
         int | None, Option(min=1, show_default="twice the rank", rich_help_panel=_TUNING)
     ] = None,

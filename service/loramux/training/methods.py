@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from loramux.datafiles.examples import LabelledTask
 from loramux.errors import InvalidInput, UnsupportedTask
 from loramux.training.bases import LoadedBase, block_layers
+from loramux.training.houlsby import HoulsbyModel
 from loramux.training.settings import TrainingSettings
 
 PEFT_TASK_TYPES: dict[LabelledTask, str | None] = {
@@ -32,6 +33,8 @@ def with_adapter(base: LoadedBase, settings: TrainingSettings, steps: int) -> An
         # Recomputing activations saves memory, which is short on a GPU, at a cost in time.
         recompute = model.device.type == "cuda" and settings.method != "prefix-tuning"
         model = peft.prepare_model_for_kbit_training(model, recompute, {"use_reentrant": False})
+    if settings.method == "houlsby":
+        return HoulsbyModel(model, settings)
     try:
         return peft.get_peft_model(model, _config(base, settings, steps))
     except ValueError as error:

@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from loramux.errors import InvalidInput
+from loramux.training.houlsby import HoulsbyModel
 from loramux.uploads import ADAPTER_FILE_NAMES, replace_adapter
 
 _CHECKPOINTS = "unfinished"
@@ -47,6 +48,8 @@ class Output:
 
     def checkpoint_saved(self, step: int, model: Any) -> None:
         latest = self.checkpoints / f"checkpoint-{step}"
+        if isinstance(model, HoulsbyModel):  # Trainer saves a PEFT adapter by itself.
+            model.save_adapter(latest)
         _save_labels(model, latest)
         pending = self.checkpoints / f"{_COMPLETE}.new"
         pending.write_text(latest.name)
@@ -57,14 +60,18 @@ class Output:
     def finish(self, model: Any) -> None:
         """What was in the folder is replaced only now."""
         final = self.checkpoints / "final"
-        model.save_pretrained(final, save_embedding_layers=False)
+        if isinstance(model, HoulsbyModel):
+            model.save_adapter(final)
+        else:
+            model.save_pretrained(final, save_embedding_layers=False)
         _save_labels(model, final)
         replace_adapter(final, self.folder)
         shutil.rmtree(self.checkpoints)
 
 
 def _save_labels(model: Any, folder: Path) -> None:
-    if model.active_peft_config.task_type in ("SEQ_CLS", "TOKEN_CLS"):
+    houlsby = isinstance(model, HoulsbyModel)
+    if model.has_classifier if houlsby else model.active_peft_config.task_type in ("SEQ_CLS", "TOKEN_CLS"):
         fields = model.config.to_dict()
         fields.pop("quantization_config", None)
         type(model.config).from_dict(fields).to_json_file(folder / transformers.CONFIG_NAME, use_diff=False)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from loramux.datafiles.examples import LabelledTask
 
-Method = Literal["lora", "rslora", "dora", "adalora", "ia3", "prompt-tuning", "prefix-tuning"]
+Method = Literal["lora", "rslora", "dora", "adalora", "ia3", "prompt-tuning", "prefix-tuning", "houlsby"]
 Quantization = Literal["none", "nf4"]
 
 _LEARNING_RATES: dict[Method, float] = {
@@ -17,6 +17,7 @@ _LEARNING_RATES: dict[Method, float] = {
     "ia3": 5e-3,
     "prompt-tuning": 1e-2,
     "prefix-tuning": 1e-2,
+    "houlsby": 1e-3,
 }
 _EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 3, 200, 30
 
