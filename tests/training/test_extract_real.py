@@ -1,7 +1,7 @@
 """Extraction from published fine-tunes. `-s` prints the figures.
 
-BENCHMARK_DATA names a folder that holds banking77/{train,test}.csv and uner-ewt/{dev,test}.iob2. The command
-sees only texts of a pair's first file, and the served adapter is measured on the second's.
+BENCHMARK_DATA names a folder that holds uner-ewt/{dev,test}.iob2. The command sees only texts of the first file,
+and the served adapter is measured on the second's.
 """
 
 import os
@@ -20,11 +20,12 @@ from tests.training.samples import write_rows
 pytestmark = [pytest.mark.large, pytest.mark.timeout(1800)]
 
 
-def texts_of(task, *names):
+def texts_of():
     """The first file's, and those that only the second has."""
     if "BENCHMARK_DATA" not in os.environ:
         pytest.skip("BENCHMARK_DATA is not set")
-    files = (Path(os.environ["BENCHMARK_DATA"], name) for name in names)
+    files = (Path(os.environ["BENCHMARK_DATA"], "uner-ewt", f"{name}.iob2") for name in ("dev", "test"))
+    task = "token-classification"
     first, second = ({one.text: None for one in read_inputs(file, task, ReadOptions())} for file in files)
     return list(first), [text for text in second if text not in first]
 
@@ -54,9 +55,9 @@ def agreement(name, pairs):
 def test_a_sentiment_classifier(tmp_path):
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     base, task = "distilbert/distilbert-base-uncased", "text-classification"
-    given, unseen = texts_of(task, "banking77/train.csv", "banking77/test.csv")
-    extract(model, base, given[::4], tmp_path, "--rank", 256)
-    texts = unseen[::2]
+    given, unseen = texts_of()
+    extract(model, base, given, tmp_path, "--rank", 256)
+    texts = unseen
     original = Reference(model, task)
     expected = [original.model.config.id2label[int(original.outputs(text).logits.argmax())] for text in texts]
     print(Counter(expected))
@@ -69,7 +70,7 @@ def test_a_sentiment_classifier(tmp_path):
 
 def test_an_entity_tagger(tmp_path):
     model, base, task = "dslim/bert-base-NER", "google-bert/bert-base-cased", "token-classification"
-    given, unseen = texts_of(task, "uner-ewt/dev.iob2", "uner-ewt/test.iob2")
+    given, unseen = texts_of()
     extract(model, base, given[::2], tmp_path, "--rank", 128)
     texts = unseen[::3]
     original = Reference(model, task)

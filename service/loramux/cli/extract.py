@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from loramux.cli import options, terminal
 from loramux.cli.evaluate import BOUND_MISSED
-from loramux.cli.train import Base, _quiet_libraries
+from loramux.cli.train import Base, quiet_libraries
 from loramux.datafiles.examples import Example
 from loramux.datafiles.inputs import InputTask, read_inputs
 from loramux.errors import InvalidInput
@@ -66,7 +66,7 @@ def extract(
         assert data
         return read_inputs(data, task, reading, skip_bad_rows)
 
-    with _quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
+    with quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
         from loramux.training.extraction import run
 
         bar = progress.add_task("Comparing the models", total=None)

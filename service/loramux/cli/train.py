@@ -105,7 +105,7 @@ def train(
         written = read_as_written(validation_data, task, reading, skip_bad_rows)
         validation = in_one_spelling(written, labels_in(examples), reading.notify)
 
-    with _quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
+    with quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
         from loramux.training import run
 
         bar = progress.add_task("Loading the base", total=None)
@@ -153,7 +153,7 @@ def merge(
 ) -> None:
     """Write base plus adapter as a plain checkpoint."""
     names = options.label_names(labels)
-    with local_adapter(adapter) as files, _quiet_libraries():
+    with local_adapter(adapter) as files, quiet_libraries():
         from loramux.training import merging
 
         architecture = merging.merge(files[CONFIG].parent, base, out, task, names, terminal.notice)
@@ -164,7 +164,7 @@ def merge(
 
 
 @contextmanager
-def _quiet_libraries() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     # Threads that spin while they wait make a step several times slower when another program wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # read when torch is first imported
     import transformers
