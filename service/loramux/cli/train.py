@@ -43,7 +43,9 @@ def train(
     quantization: Annotated[Quantization, Option(help="nf4 is QLoRA.")] = "none",
     validation_data: Annotated[Path | None, Option(help="Score on this file, and hold out nothing.")] = None,
     held_out: Annotated[float, Option(min=0, max=0.5, help="Share of the data to score on.")] = 0.1,
-    rank: Annotated[int, Option(min=1, max=512, rich_help_panel=_TUNING)] = 8,
+    rank: Annotated[
+        int, Option(min=1, max=512, help="For houlsby, its layers' width.", rich_help_panel=_TUNING)
+    ] = 8,
     alpha: Annotated[
         int | None, Option(min=1, show_default="twice the rank", rich_help_panel=_TUNING)
     ] = None,
@@ -103,7 +105,7 @@ def train(
         written = read_as_written(validation_data, task, reading, skip_bad_rows)
         validation = in_one_spelling(written, labels_in(examples), reading.notify)
 
-    with _quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
+    with quiet_libraries(), terminal.progress(MofNCompleteColumn()) as progress:
         from loramux.training import run
 
         bar = progress.add_task("Loading the base", total=None)
@@ -151,7 +153,7 @@ def merge(
 ) -> None:
     """Write base plus adapter as a plain checkpoint."""
     names = options.label_names(labels)
-    with local_adapter(adapter) as files, _quiet_libraries():
+    with local_adapter(adapter) as files, quiet_libraries():
         from loramux.training import merging
 
         architecture = merging.merge(files[CONFIG].parent, base, out, task, names, terminal.notice)
@@ -162,7 +164,7 @@ def merge(
 
 
 @contextmanager
-def _quiet_libraries() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     # Threads that spin while they wait make a step several times slower when another program wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # read when torch is first imported
     import transformers
