@@ -11,7 +11,7 @@ from typing import Any, Self
 from loramux import parameters
 from loramux.engine.engine import Engine
 from loramux.engine_settings import EngineSettings
-from loramux.jobs import Delta, Done, Event, Failed, Job
+from loramux.jobs import Background, Delta, Done, Event, Failed, Job
 
 
 def _seq2seq(
@@ -109,14 +109,15 @@ class LocalEngine:
         weight: float = 1,
         timeout: float | None = None,
         stream: bool = False,
+        background: Background | None = None,
         **options: Any,
     ) -> Call:
         settings = PARAMETERS[task](**options)
-        call = Call(
-            Job(
-                f"job-{next(_numbers)}", tenant, task, list(inputs), settings, digest, weight, timeout, stream
-            )
+        job = Job(
+            f"job-{next(_numbers)}", tenant, task, list(inputs), settings, digest, weight, timeout, stream
         )
+        job.background = background
+        call = Call(job)
         self.engine.submit(call.job, call.emit)
         return call
 

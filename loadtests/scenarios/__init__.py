@@ -10,6 +10,7 @@ from loadtests.scenarios import (
     memory,
     mixing,
     overload,
+    releases,
     translation,
     transport,
 )
@@ -29,6 +30,8 @@ SCENARIOS = {
         generation.ONE_STREAM,
         generation.LONG_PROMPTS,
         generation.SECOND_TURN,
+        releases.GATE,
+        releases.SHADOW,
         mixing.ONE_DORA,
         mixing.CROWDING,
         translation.TRANSLATION,

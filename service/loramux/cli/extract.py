@@ -12,7 +12,6 @@ from rich.progress import MofNCompleteColumn
 from typer import Argument, Option
 
 from loramux.cli import options, terminal
-from loramux.cli.evaluate import BOUND_MISSED
 from loramux.cli.train import Base, quiet_libraries
 from loramux.datafiles.examples import Example
 from loramux.datafiles.inputs import InputTask, read_inputs
@@ -100,7 +99,7 @@ def extract(
     if extracted.agreement is not None and extracted.agreement < wanted:
         advice = "Raise --rank, or leave it out" if rank else "Give more data, or serve the model as a base"
         terminal.error(f"The agreement is {extracted.agreement:.4f}, short of {wanted:g}. {advice}.")
-        raise typer.Exit(BOUND_MISSED)
+        raise typer.Exit(terminal.BOUND_MISSED)
 
 
 def _fields(extracted: "Extracted") -> dict[str, str]:
