@@ -26,7 +26,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from loramux.engine_settings import Dtype, EngineSettings, KernelBuild, Quantization
+from loramux.engine_settings import Dtype, EngineSettings, KernelBuild, Quantization, Speculation
 from loramux.errors import StartupError
 from loramux.placeholders import has_placeholder
 from loramux.settings_file import read_settings_file
@@ -105,6 +105,7 @@ class BaseConfig(_Section):
     kernels: Annotated[KernelBuild | None, AnyCase] = None
     dtype: Annotated[Dtype | None, AnyCase] = None
     cuda_graphs: bool | None = None
+    speculation: Annotated[Speculation | None, AnyCase] = None
     threads: PositiveInt | None = None
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_batch_tokens: PositiveInt | None = None

@@ -5,6 +5,7 @@ from typing import Literal
 
 Quantization = Literal["auto", "nf4", "int8", "none"]
 KernelBuild = Literal["auto", "amx", "avx512", "avx2", "triton", "torch"]
+Speculation = Literal["auto", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -17,6 +18,7 @@ class EngineSettings:
     kernels: KernelBuild = "auto"  # "torch" uses plain torch operations only
     dtype: Dtype = "auto"
     cuda_graphs: bool = True
+    speculation: Speculation = "auto"
     threads: int | None = None  # None is every core that the process may use
     gpu_memory_fraction: float = 0.9  # of the card, for weights, adapters and the KV cache together
 

@@ -165,6 +165,5 @@ class EngineStats:
     kv_cache_usage_ratio: float = 0.0
     adapters_resident: int = 0
     adapter_bytes: int = 0
-    # Keyed by histogram: batch_requests, batch_tokens, batch_adapters, step_duration_seconds,
-    # adapter_load_seconds, time_to_first_token_seconds, inter_token_latency_seconds.
+    # Keyed by the histograms of `gateway/metrics.py`.
     observations: dict[str, list[float]] = field(default_factory=dict)

@@ -24,6 +24,7 @@ MAPPING = {
     errors.AlreadyExists: (409, StatusCode.ALREADY_EXISTS),
     errors.VersionInUse: (409, StatusCode.FAILED_PRECONDITION),
     errors.BaseChanged: (409, StatusCode.FAILED_PRECONDITION),
+    errors.NeedsForce: (409, StatusCode.FAILED_PRECONDITION),
     errors.QuotaFull: (409, StatusCode.FAILED_PRECONDITION),
     errors.StaleRevision: (412, StatusCode.ABORTED),
     errors.TooLarge: (413, StatusCode.INVALID_ARGUMENT),

@@ -47,7 +47,8 @@ def test_a_release_over_rest(zoo, tenant):
     assert (second.status_code, second.json()["version"], second.json()["labels"]) == (201, 2, renamed)
 
     seen = http.get("/v1/adapters/a")
-    assert (seen.json()["traffic"], seen.json()["versions"][0]) == ({"1": 100}, first.json())
+    assert seen.json()["traffic"] == {"1": 100}
+    assert first.json() == seen.json()["versions"][0] | {"traffic": {"1": 100}}
     condition = {"if-match": seen.headers["etag"]}
     moved = http.put("/v1/adapters/a/traffic", json={"weights": {"2": 100}}, headers=condition)
     assert moved.json()["traffic"] == {"2": 100}
@@ -181,7 +182,8 @@ def test_tenants_and_keys_over_rest(server):
     assert server.client(key["key"]).get("/v1/models").status_code == 200
     listed = admin.get(f"{url}/keys").json()["items"]
     assert {each["id"] for each in listed} == {made.json()["key_id"], key["id"]}
-    assert all(each.keys() == {"id", "scopes", "created_at"} for each in listed)
+    fields = {"id", "scopes", "created_at", "name", "expires_at", "last_used_at"}
+    assert all(each.keys() == fields for each in listed)
     assert admin.delete(f"{url}/keys/{key['id']}").status_code == 204
     assert server.client(key["key"]).get("/v1/models").status_code == 401
     assert admin.get(f"{url}/history").json()["items"][0]["action"] == "delete_key"

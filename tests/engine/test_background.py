@@ -32,7 +32,7 @@ def test_background_work_fills_idle_time_and_takes_a_small_share_of_a_busy_engin
 
 @pytest.fixture(scope="module")
 def engine(base_paths):
-    with LocalEngine(base_paths["bert"], max_step_tokens=64) as running:
+    with LocalEngine(base_paths["bert"], max_batch_tokens=64) as running:
         yield running
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from loramux.adapters.adapter import Traits
 from loramux.engine.admission import Admission
 from loramux.engine.attention.pages import PagePool
 from loramux.engine.lora.pool import AdapterPool
@@ -11,6 +12,7 @@ from loramux.engine.scheduler import PagedScheduler, Scheduler
 from loramux.engine.sequence import Request, Sequence
 from loramux.errors import Overloaded
 from loramux.jobs import Job
+from loramux.tasks.work import Pass
 
 
 class Simulation:
@@ -25,8 +27,8 @@ class Simulation:
 
     def add(self, tenant, ids, new=0, weight=1, digest=None, nbytes=10):
         request = Request(Job("", tenant, "", [], None, digest, weight), print, 0)
-        request.adapter = digest and SimpleNamespace(nbytes=nbytes)
-        sequence = Sequence(request, 0, None, list(ids), ())
+        request.adapter = digest and SimpleNamespace(nbytes=nbytes, traits=Traits())
+        sequence = Sequence(request, 0, Pass(list(ids), None, ()), list(ids), ())
         self.limits[sequence] = len(ids) + new
         self.scheduler.add([sequence])
         return sequence
@@ -44,7 +46,7 @@ class Simulation:
         assert (
             0 <= self.adapters.capacity - self.adapters.free <= self.adapters.used <= self.adapters.capacity
         )
-        for sequence, tokens, _ in chunks:
+        for sequence, tokens, *_ in chunks:
             if sequence.request.adapter:
                 reservation = self.adapters.reservations[sequence.request.owner]
                 assert reservation.loaded and reservation.pins and reservation.slot == sequence.adapter_slot
@@ -204,3 +206,27 @@ def test_a_full_engine_refuses_only_the_tenant_beyond_its_share():
             admission.enter(job, 10)
     admission.leave(flood, 100)
     admission.enter(flood, 500)  # A tenant's only request gets in.
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_steps_are_short_while_a_quiet_tenant_comes_and_goes(paged):
+    def sizes(steps):
+        found = []
+        for _ in range(steps):
+            before = simulation.tokens.total()
+            simulation.step()
+            found.append(simulation.tokens.total() - before)
+        return found
+
+    simulation = Simulation(
+        lambda adapters: (
+            PagedScheduler(64, adapters, 16, PagePool(1000, 4)) if paged else Scheduler(64, adapters)
+        )
+    )
+    for number in range(2000):
+        simulation.add("flood", [number] * 8, new=2 * paged)
+    assert max(sizes(5)) > 48
+    simulation.add("quiet", [1, 2, 3])
+    assert max(sizes(90)) <= 16
+    assert simulation.tokens["quiet"] == 3
+    assert max(sizes(30)) > 48

@@ -109,7 +109,7 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
     turns: list[Turn] = []
     reads, contexts, copies = [], {}, []
     for number, chunk in enumerate(chunks):
-        sequence, tokens, last = chunk
+        sequence, tokens, last, draft, draft_lines = chunk
         work, first, row = sequence.work, sequence.computed, len(ids)
         lines = work.state.lines(sequence.unseen) if last and work.state else ()
         if sequence.rows_read < len(sequence.rows) and (read := _read(chunk, number, len(slots), row)):
@@ -130,10 +130,13 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
             slots += [sequence.adapter_slot] * len(lines)
         else:
             ids += sequence.ids[first : first + tokens]
-            queries.append(tokens)
-            lengths.append(first + tokens)
+            ids += draft
+            queries.append(tokens + len(draft))
+            lengths.append(first + tokens + len(draft))
             slots.append(sequence.adapter_slot)
-        if lines:
+        if draft:
+            turns.append((number, sequence, [*lines, *draft_lines], range(row, len(ids))))
+        elif lines:
             turns.append((number, sequence, lines, range(row + tokens - 1, len(ids), tokens)))
         if form.page_tokens:
             for table in tables:

@@ -29,6 +29,7 @@ from loramux.engine.planning import Planner
 from loramux.engine.scheduler import PaddedScheduler, PagedScheduler, Scheduler
 from loramux.engine.sequence import Emit, Request
 from loramux.engine.spare_time import SpareTime
+from loramux.engine.speculation import Speculator
 from loramux.engine.stats import Observations
 from loramux.engine.step_loop import StepLoop
 from loramux.engine.text_stage import TextStage
@@ -224,7 +225,16 @@ class Engine:
             paged = PagedScheduler if base.packed else PaddedScheduler
             self._scheduler = paged(limits.step_tokens, self._cache.pool, limits.sequences, self._pages)
         runner, overlap = ModelRunner(base, self._cache.resident), backend.kernels.overlaps and base.packed
-        self._steps = StepLoop(self._scheduler, runner, form, overlap, self._observations, self._spare_time)
+        speculator = None
+        if (
+            settings.speculation == "auto"
+            and form.page_tokens
+            and isinstance(self._scheduler, PagedScheduler)
+        ):
+            speculator = Speculator(self._scheduler, limits.draft_rows)
+        self._steps = StepLoop(
+            self._scheduler, runner, form, overlap, self._observations, self._spare_time, speculator
+        )
         self._next_deadline = float("inf")
         model = self._planner.model(None)
         served = tasks.served_by(model)

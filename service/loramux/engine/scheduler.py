@@ -11,6 +11,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from loramux.engine import beam_layout
 from loramux.engine.attention.pages import Owner, PagePool, name_pages
@@ -19,6 +20,11 @@ from loramux.engine.sequence import NO_ADAPTER, Chunk, Sequence
 
 # When adapter memory cannot hold an adapter of each tenant, one may get this many tokens ahead before it gives way.
 _TURN_TOKENS = 64
+# A quiet tenant waits for the step under way, and then for its own. So while one comes and goes beside a tenant with
+# a backlog, steps are cut to these shares of their tokens, and of the sequences that may run.
+_SHORT_STEP, _SHORT_DECODE_STEP = 1 / 4, 3 / 8
+_STEPS_KEPT_SHORT = 100  # after it was last seen
+_MOST_QUIET = 2  # More of them fill short steps themselves, and gain nothing.
 
 
 @dataclass(eq=False)
@@ -37,6 +43,13 @@ class _Tenant:
 
     def pages(self) -> int:
         return sum(len(sequence.pages) for sequence in self.running)
+
+    def has_more_than(self, tokens: int) -> bool:
+        """Whether that many tokens would leave some of its work undone. A running generation counts as one."""
+        for sequence in chain(self.waiting, self.ready, self.running):
+            if (tokens := tokens - sequence.remaining) < 0:
+                return True
+        return False
 
     def slots(self) -> int:
         return len(self.running)
@@ -58,6 +71,8 @@ class Scheduler:
         self._step_tokens, self.adapters = step_tokens, adapters
         self._tenants: dict[str, _Tenant] = {}
         self._clock = 0.0
+        self._short_steps = 0  # still to come
+        self._quiet: set[str] = set()  # the tenants that they are for
 
     @property
     def busy(self) -> bool:
@@ -82,7 +97,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self._forget_idle()
         chunks: list[Chunk] = []
-        budget = self._step_tokens
+        budget = self._step_budget()
         for tenant in self._turns():
             tokens = tenant.ready[0].remaining
             if chunks and tokens > budget:
@@ -121,6 +136,18 @@ class Scheduler:
         if self.loading(owner):
             tenant = self._tenants[owner[0]]
             tenant.ready.extend(tenant.loading.pop(owner))
+
+    def _step_budget(self) -> int:
+        short = max(int(self._step_tokens * _SHORT_STEP), 1)
+        working = {name: tenant for name, tenant in self._tenants.items() if tenant.busy}
+        loaded = {name for name, tenant in working.items() if tenant.has_more_than(short)}
+        quiet = working.keys() - loaded
+        if loaded and 0 < len(quiet) <= _MOST_QUIET:
+            self._short_steps, self._quiet = _STEPS_KEPT_SHORT, quiet
+        elif loaded & self._quiet or len(quiet) > _MOST_QUIET:
+            self._short_steps = 0
+        self._short_steps = max(self._short_steps - 1, 0)
+        return short if self._short_steps else self._step_tokens
 
     def _turns(self, may_start: Callable[[_Tenant], bool] = lambda _: True) -> Iterator[_Tenant]:
         """In fair order, each with a sequence that is ready. One that finds no adapter memory holds up no other."""
@@ -257,21 +284,27 @@ class PagedScheduler(Scheduler):
         for tenant in tenants:
             for sequence in self._outgrown(tenant):
                 self._grow(sequence)
-        for tenant in self._turns(lambda tenant: tenant.backlog() < self._step_tokens):
+        budget = self._step_budget()
+        least = max(budget // 2 if self._short_steps else 0, 1)  # for prefill, however many decode
+        most_backlog = least if self._short_steps else budget
+        for tenant in self._turns(lambda tenant: tenant.backlog() < most_backlog):
             if not self._admit(tenant):
                 break  # Admitting shorter prompts first would starve a long one.
 
         chunks: list[Chunk] = []
         prefilling = []
+        most = max(int(self._max_sequences * _SHORT_DECODE_STEP), 1)
         for tenant in tenants:
             decodes = [
                 Chunk(s, 1, True) for s in tenant.running if len(s.ids) - s.computed == 1 and not s.unprepared
             ]
-            chunks += decodes
-            tenant.served += sum([chunk.sequence.width for chunk in decodes]) / tenant.weight
             if len(decodes) < len(tenant.running) and tenant.backlog():
                 prefilling.append(tenant)
-        return chunks + self._prefill_chunks(prefilling, max(self._step_tokens - len(chunks), 1))
+            if self._short_steps and self.can_skip and len(decodes) > most:
+                decodes = _take_turns(decodes, most)
+            chunks += decodes
+            tenant.served += sum([chunk.sequence.width for chunk in decodes]) / tenant.weight
+        return chunks + self._prefill_chunks(prefilling, max(budget - len(chunks), least))
 
     def advance(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
@@ -279,6 +312,16 @@ class PagedScheduler(Scheduler):
         sequence.fresh = False
         if sequence.computed >= (sequence.published + 1) * self.pool.page_tokens:
             self._publish(sequence)
+
+    def reserve(self, sequence: Sequence, tokens: int) -> int:
+        """Makes room for a draft, from free pages only. Returns how many of its tokens fit."""
+        while len(sequence.pages) < self.pool.pages_for(len(sequence.ids) + tokens) and self.pool.free:
+            sequence.pages.append(self.pool.take())
+        return min(tokens, len(sequence.pages) * self.pool.page_tokens - len(sequence.ids))
+
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        tenant = self._tenants[sequence.request.job.tenant]
+        tenant.served += tokens / tenant.weight
 
     def _publish(self, sequence: Sequence) -> None:
         """Offers its full pages to the prefix cache. Steps run in order, so a page is written before it is shared."""
@@ -383,6 +426,14 @@ class PagedScheduler(Scheduler):
                     allowance -= tokens
                     budget -= tokens
         return chunks
+
+
+def _take_turns(decodes: list[Chunk], most: int) -> list[Chunk]:
+    """Those that have sat out the most steps. A fresh one goes first, since it cannot be preempted until it has run."""
+    decodes = sorted(decodes, key=lambda chunk: (not chunk.sequence.fresh, -chunk.sequence.sat_out))
+    for place, chunk in enumerate(decodes):
+        chunk.sequence.sat_out = 0 if place < most else chunk.sequence.sat_out + 1
+    return decodes[:most]
 
 
 class PaddedScheduler(PagedScheduler):

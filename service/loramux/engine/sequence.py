@@ -13,7 +13,7 @@ import numpy as np
 from loramux.engine.attention.pages import Owner, PageName
 from loramux.engine.lora.table import AdapterSpec
 from loramux.jobs import Event, Job, Stage
-from loramux.tasks.work import Pass, Plan
+from loramux.tasks.work import Line, Pass, Plan
 
 Emit = Callable[[list[Event]], None]
 
@@ -93,9 +93,13 @@ class Sequence:
     published: int = 0  # how many of its pages the prefix cache has been offered
     unprepared: bool = False  # its next token waits for `StepLoop` to have time for its state
     fresh: bool = True  # has not run since it last got its pages
+    sat_out: int = 0  # short steps in a row
     launched: bool = False  # an encoder's: the scheduler has let go of it
     finished: bool = False
     last_token_at: float | None = None
+    draft_tokens: int = 2  # the most that its next draft may have
+    draft_misses: int = 0  # drafts in a row of which no token was right
+    drafts_from: int = 0  # it has no draft until `ids` is this long
     key: int = field(default_factory=itertools.count().__next__)  # unique
 
     @property
@@ -130,3 +134,5 @@ class Chunk(NamedTuple):
     sequence: Sequence
     tokens: int
     last: bool  # it reaches the end of the sequence's `ids`
+    draft: tuple[int, ...] = ()  # a guess at the tokens after those, which the step runs too
+    draft_lines: tuple[Line, ...] = ()  # for the token after each of them

@@ -34,6 +34,7 @@ class Limits:
     window: int  # so that any one sequence fits in the KV cache
     queued_tokens: int
     adapter_bytes: int
+    draft_rows: int  # drafts fill a step up to this many tokens
 
 
 def choose_limits(base: Base, settings: EngineSettings) -> Limits:
@@ -54,7 +55,10 @@ def choose_limits(base: Base, settings: EngineSettings) -> Limits:
     # On a GPU, a few seconds of work: 64 full steps of an encoder, or what would fill a decoder's KV cache twice.
     queued = min(64 * step_tokens, 2 * kv_tokens or 64 * step_tokens) if on_gpu else 0
     queued = settings.max_queued_tokens or max(queued, _QUEUED_TOKENS)
-    return Limits(step_tokens, sequences, pages, window, queued, adapter_bytes)
+    # Up to about here, a step's time goes to reading the weights, and another row adds little. Each row is sampled,
+    # and a GPU's memory was measured for `sequences` of those.
+    draft_rows = min(step_tokens, min(64, sequences) if on_gpu else 16)
+    return Limits(step_tokens, sequences, pages, window, queued, adapter_bytes, draft_rows)
 
 
 def attach_kv_cache(base: Base, form: BatchFormat, pages: int, step_tokens: int, sequences: int) -> None:

@@ -18,6 +18,7 @@ from loramux.engine.model_runner import ModelRunner, RunningStep
 from loramux.engine.scheduler import Scheduler
 from loramux.engine.sequence import NO_ADAPTER, Chunk, Request, Sequence
 from loramux.engine.spare_time import SpareTime
+from loramux.engine.speculation import Speculator, matching
 from loramux.engine.stats import Observations
 from loramux.errors import InvalidAdapter, LoramuxError, Overloaded
 from loramux.jobs import Background, Delta
@@ -49,10 +50,11 @@ class StepLoop:
         overlap: bool,
         observations: Observations,
         spare_time: SpareTime,
+        speculator: Speculator | None,
     ) -> None:
         self.scheduler, self._runner, self._form = scheduler, runner, form
         self._overlap, self._observations = overlap, observations
-        self._spare_time = spare_time
+        self._spare_time, self._speculator = spare_time, speculator
         self._unrecorded: _Launched | None = None
         self._recorded_at = 0.0
         self._unprepared: dict[str, deque[Sequence]] = defaultdict(deque)  # by tenant
@@ -62,6 +64,8 @@ class StepLoop:
         """None if there was nothing to do."""
         self._prepare()
         chunks = sorted(self.scheduler.schedule(), key=lambda chunk: chunk.sequence.adapter_slot)
+        if self._speculator:
+            chunks = self._speculator.add_drafts(chunks)
         earlier, self._unrecorded = self._unrecorded, None
         if not (chunks or earlier or self._progress or self._unprepared):
             self._runner.release()
@@ -121,6 +125,7 @@ class StepLoop:
                     sequence.unseen += 1
                 place += width
                 overlaps = overlaps and sequence.work.state is not None and sequence.work.state.runs_ahead
+        overlaps = overlaps and not (self._speculator and self._speculator.needs_tokens(chunks))
         return _Launched(chunks, batch, running, started, overlaps)
 
     def _complete(self, chunks: list[Chunk], launched: _Launched | LoramuxError) -> None:
@@ -154,13 +159,13 @@ class StepLoop:
             if not np.isfinite(rows).all():
                 self._fail(sequence, _not_finite(sequence))
         self._record_tokens(launched, output, now)
-        for sequence, _, last in chunks:
+        for sequence, _, last, _, _ in chunks:
             if last and not sequence.max_length and not sequence.finished:
                 self._finish(sequence)
 
         observe = self._observations.add
         observe("batch_requests", len({chunk.sequence.request for chunk in chunks}))
-        observe("batch_tokens", sum([chunk.tokens for chunk in chunks]))
+        observe("batch_tokens", len(batch.token_ids))
         observe("batch_adapters", len({*batch.adapter_slots.tolist()} - {NO_ADAPTER}))
         # Steps overlap, so one's time starts no earlier than the last one's end.
         since, self._recorded_at = max(launched.started, self._recorded_at), time.monotonic()
@@ -168,7 +173,7 @@ class StepLoop:
         self._share_time(chunks, self._recorded_at - since)
 
     def _share_time(self, chunks: list[Chunk], seconds: float) -> None:
-        rows = [tokens * (sequence.width if sequence.has_forked else 1) for sequence, tokens, _ in chunks]
+        rows = [c.tokens * (c.sequence.width if c.sequence.has_forked else 1) + len(c.draft) for c in chunks]
         row_seconds = seconds / sum(rows)
         spent: dict[Background | None, float] = defaultdict(float)
         for chunk, count in zip(chunks, rows, strict=True):
@@ -182,10 +187,10 @@ class StepLoop:
         for group, choices in zip(launched.batch.sampling, output.choices, strict=True):
             rows, finite, stop = choices.tolist(), np.isfinite(choices).all(), 0
             for number, width in zip(group.chunks, group.widths, strict=True):
-                sequence, start, stop = launched.chunks[number].sequence, stop, stop + width
-                if (
-                    sequence.finished
-                ):  # It ended at the token before, which had not been seen at this step's launch.
+                chunk, start, stop = launched.chunks[number], stop, stop + width
+                sequence = chunk.sequence
+                # It may have ended at the token before, which had not been seen at this step's launch.
+                if sequence.finished:
                     continue
                 if sequence.last_token_at:
                     gaps.append(now - sequence.last_token_at)
@@ -194,13 +199,34 @@ class StepLoop:
                     sequence.request.first_token_at = sequence.request.first_token_at or now
                 sequence.last_token_at = now
                 try:
-                    if not (finite or np.isfinite(choices[start:stop]).all()):
+                    used = start + 1 + matching(chunk.draft, rows[start:stop]) if chunk.draft else stop
+                    if not (finite or np.isfinite(choices[start:used]).all()):
                         raise _not_finite(sequence)
-                    self._accept(sequence, rows[start:stop])
+                    if chunk.draft:
+                        self._accept_draft(chunk, rows[start:used])
+                        gaps += [0.0] * (used - start - 1)
+                    else:
+                        self._accept(sequence, rows[start:stop])
                 except Exception as error:
                     self._fail(sequence, error)
         self._observations.extend("time_to_first_token_seconds", firsts)
         self._observations.extend("inter_token_latency_seconds", gaps)
+
+    def _accept_draft(self, chunk: Chunk, rows: list[list[float]]) -> None:
+        """Each row after the first follows a token of the draft that was right, whose key and value are stored."""
+        assert self._speculator
+        sequence = chunk.sequence
+        self._speculator.learn(chunk, len(rows) - 1)
+        self._observations.add("draft_tokens", len(chunk.draft))
+        self._observations.add("accepted_draft_tokens", len(rows) - 1)
+        for at, row in enumerate(rows):
+            if at:
+                sequence.computed += 1
+                sequence.ids.append(~0)
+                sequence.unseen += 1
+            self._accept(sequence, [row])
+            if sequence.finished:
+                return
 
     def _accept(self, sequence: Sequence, rows: list[list[float]]) -> None:
         request, state = sequence.request, sequence.work.state
@@ -216,7 +242,7 @@ class StepLoop:
         else:
             sequence.ids[-sequence.unseen] = state.ids[-1]
             sequence.unseen -= 1
-            if state.prepares:
+            if state.prepares and not sequence.unprepared:
                 sequence.unprepared = True
                 self._unprepared[request.job.tenant].append(sequence)
 

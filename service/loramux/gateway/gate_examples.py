@@ -134,6 +134,7 @@ def _expected(task: str, inputs: Any, expected: Any) -> Any:
         return sorted({_span(span, len(inputs)) for span in expected}, key=lambda span: span.start)
     if task in (*CLASSIFYING, "question-answering"):
         values = expected if isinstance(expected, list) else [expected]
+        values = list(map(_whole, values))
         if not all(type(value) in (str, int) for value in values):
             raise InvalidInput("`expected` must be a text, or a list of them.")
         return sorted(set(map(str, values))) or ([""] if task == "question-answering" else [])
@@ -143,16 +144,24 @@ def _expected(task: str, inputs: Any, expected: Any) -> Any:
 
 
 def _span(span: Any, length: int) -> Span:
-    match span:
-        case {"start": int(start), "end": int(end)} if isinstance(
-            kind := span.get("entity_group", span.get("label")), str
-        ):
+    fields = span if isinstance(span, dict) else {}
+    match (
+        fields.get("entity_group", fields.get("label")),
+        _whole(fields.get("start")),
+        _whole(fields.get("end")),
+    ):
+        case str(kind), int(start), int(end):
             if not 0 <= start < end <= length:
                 raise InvalidInput(
                     f"A span goes from {start} to {end}, and the text has {length} characters."
                 )
             return Span(kind, start, end)
     raise InvalidInput("Each span must have `entity_group` or `label`, `start` and `end`.")
+
+
+def _whole(value: Any) -> Any:
+    """protobuf's `Value` has no integers."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _respelled(content: GateContent, known: Sequence[str]) -> list[dict[str, Any]]:

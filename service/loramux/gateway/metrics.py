@@ -22,6 +22,8 @@ _ENGINE_HISTOGRAMS = {
     "batch_requests": ("Requests in a step.", _SIZES),
     "batch_tokens": ("Tokens in a step.", tuple(2**power for power in range(16))),
     "batch_adapters": ("Distinct adapters in a step.", (0, *_SIZES)),
+    "draft_tokens": ("Tokens in a speculative draft.", _SIZES[:5]),
+    "accepted_draft_tokens": ("Of a draft's tokens, those that were right.", (0, *_SIZES[:5])),
     "step_duration_seconds": ("Time that a step takes.", _SECONDS),
     "adapter_load_seconds": ("Time to bring an adapter into memory.", _SECONDS),
     "time_to_first_token_seconds": ("From reaching an engine to the first token.", _SECONDS),

@@ -1,6 +1,7 @@
 """Beam search, choosing as transformers does."""
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,9 @@ class BeamSearch:
             )
             for text, beam in zip(texts, self._running, strict=True)
         ]
+
+    def lines_after(self, draft: Sequence[int]) -> list[Line]:
+        return []
 
     def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[NewToken]:
         scores, ids, logprobs = np.split(np.array(rows, dtype=np.float32), 3, axis=1)

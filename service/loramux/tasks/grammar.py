@@ -74,6 +74,18 @@ class Grammar:
         self._matchers = [each for each in self._matchers if each.consume_token(token_id)] or self._matchers
         self._mask = None
 
+    def try_draft(self, token_id: int) -> bool:
+        """Accepts the token if it is allowed. Never while `keep_first` could still change what follows."""
+        mask, (byte, bit) = self.allowed(), divmod(token_id, 8)
+        if len(self._matchers) > 1 or byte >= len(mask) or not mask[byte] >> bit & 1:
+            return False
+        self.accept(token_id)
+        try:
+            self.allowed()
+        except InvalidInput:  # That is an error only if the model writes the token.
+            return False
+        return True
+
     def keep_first(self) -> None:
         """From here on, only the first grammar that still fits applies."""
         del self._matchers[1:]

@@ -3,6 +3,7 @@
 import random
 import secrets
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from loramux.jobs import FinishReason, Generation, Token
 from loramux.parameters import GenerationParameters
 from loramux.tasks.budget import ITEM_BYTES
 from loramux.tasks.decoding import Decoding
+from loramux.tasks.grammar import Grammar
 from loramux.tasks.work import Choice, Line, NewToken, TaskModel
 from loramux.text.stream import TextStream
 from loramux.text.vocabulary import Vocabulary
@@ -64,8 +66,7 @@ class SequenceState:
         self._seed, self._grammar = seed, grammar
         # A generator for each sequence, so that other sequences in the batch cannot change its draws.
         self._random = None if seed is None else random.Random(f"{seed} {index}")
-        # For the next token, and the one after:
-        self._draws = [self._random.random(), self._random.random()] if self._random else [0.0, 0.0]
+        self._draws: list[float] = []  # for the next tokens, as far as any has been asked for
         self.limit, self.prepares = rules.limit, grammar is not None
         self.runs_ahead = not (
             grammar or rules.read_text or sampling.presence_penalty or sampling.frequency_penalty
@@ -86,13 +87,29 @@ class SequenceState:
         return len(self.ids)
 
     def lines(self, ahead: int) -> list[Line]:
-        line = self._line
-        line.draw = self._draws[ahead]
+        return [self._fill(self._line, ahead, self._grammar)]
+
+    def lines_after(self, draft: Sequence[int]) -> list[Line]:
+        grammar, lines = self._grammar and self._grammar.fork(), []
+        text = self._line.text
+        for ahead, id in enumerate(draft, 1):
+            if grammar and (id in self._vocabulary.end_ids or not grammar.try_draft(id)):
+                break
+            text = text + array("i", [id])
+            lines.append(self._fill(Line(self._line.sampling, text, self._line.lead), ahead, grammar))
+        return lines
+
+    def _fill(self, line: Line, ahead: int, grammar: Grammar | None) -> Line:
+        """A token's draw depends only on its position, so a draft changes no sampled text."""
+        if self._random:
+            while len(self._draws) <= ahead:
+                self._draws.append(self._random.random())
+            line.draw = self._draws[ahead]
         if self._constrained:
             written = len(self.ids) + ahead
             line.banned, line.forced = self._rules.banned(line.text, written), self._rules.forced(written)
-            line.allowed = self._grammar.allowed() if self._grammar else None
-        return [line]
+            line.allowed = grammar.allowed() if grammar else None
+        return line
 
     def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[NewToken]:
         token = self.add(Choice.from_row(rows[0], self.parameters.top_logprobs), read)
@@ -102,8 +119,7 @@ class SequenceState:
         vocabulary, parameters = self._vocabulary, self.parameters
         self.ids.append(choice.id)
         self._line.text.append(choice.id)
-        if self._random:
-            self._draws = [self._draws[1], self._random.random()]
+        del self._draws[:1]
         last, may_stop = len(self.ids) >= self._rules.limit, len(self.ids) > parameters.tokens_before_stop
         token, parser = describe(choice, vocabulary), self._stream.parser
         may_stop = may_stop and not (parser and parser.calling)

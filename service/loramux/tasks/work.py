@@ -119,6 +119,12 @@ class GenerationState(Protocol):
         The lines are valid only until the next call.
         """
 
+    def lines_after(self, draft: Sequence[int]) -> list[Line]:
+        """The line that follows each token of a draft, as it would be if the draft were generated up to there.
+
+        There are fewer if the rest of the draft is not allowed, or cannot be checked.
+        """
+
     def accept(self, rows: list[list[float]], read: np.ndarray | None) -> list[NewToken]:
         """A row for each line, from `engine.sampler`. `read` is what its pass read from the prompt."""
 

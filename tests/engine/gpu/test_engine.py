@@ -164,6 +164,19 @@ def test_steps_that_overlap_give_what_steps_in_turn_give(engines, llama):
     wait_until(lambda: llama.engine.take_stats().kv_cache_usage_ratio == 0)
 
 
+def test_drafts_between_overlapping_steps_change_no_text(engines, llama):
+    options = {"max_new_tokens": 9, "logit_bias": {7: 30.0, 8: 30.0}, "temperature": 1.0, "seed": 1}
+    plain = engines("llama", speculation="none")
+    expected, actual = (
+        engine.ask("text-generation", [7, 7, 8, 8, 7, 7], **options)[0] for engine in (plain, llama)
+    )
+    assert [(token.id, token.logprob) for token in actual.tokens] == [
+        (token.id, pytest.approx(token.logprob, abs=1e-4)) for token in expected.tokens
+    ]
+    drafts = llama.engine.take_stats().observations
+    assert 0 < sum(drafts["accepted_draft_tokens"]) < sum(drafts["draft_tokens"])
+
+
 def test_attention_weights_come_from_beside_the_fused_blocks(engines, llama):
     with llama.paused():
         neighbour = Case(llama, "text-generation", new_tokens=1).start(SHORT)
