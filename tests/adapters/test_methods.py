@@ -8,6 +8,7 @@ import transformers
 
 from loramux.errors import InvalidInput
 from loramux.parameters import Chat, Message
+from tests.support.adapter_files import edit_config
 from tests.support.methods import EMBEDDING, OUTPUT, configs
 from tests.support.models import make_adapter, trained_model
 from tests.support.parity import TEXTS, Case, check_together, tasks_of
@@ -180,3 +181,10 @@ def test_an_adapter_trained_on_the_bare_backbone(engines, tmp_path):
     reference = Reference(engine.model, "fill-mask")
     reference.model.bert = Reference(engine.model, "feature-extraction", tmp_path).model
     Case(engine, "fill-mask", tmp_path, reference=reference).check()
+
+
+def test_overlapping_patterns_keep_their_order(engines, tmp_path):
+    engine, task = engines("bert"), "text-classification"
+    folder = make_adapter(engine.model, tmp_path / "adapter", task)
+    edit_config(folder, alpha_pattern={"query": 40, ".*": 1})
+    Case(engine, task, folder).check()

@@ -71,7 +71,17 @@ def write_folder(
 def write_json(file: Path, content: dict[str, Any]) -> None:
     """Empty content makes no file."""
     if content:
-        file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+        file.write_text(json.dumps(_in_order(content), indent=2) + "\n")
+
+
+def _in_order(value: Any) -> Any:
+    """Keys are sorted, but for patterns: of those, the first that matches a layer applies."""
+    if isinstance(value, dict):
+        return {
+            key: value[key] if key in ("rank_pattern", "alpha_pattern") else _in_order(value[key])
+            for key in sorted(value)
+        }
+    return list(map(_in_order, value)) if isinstance(value, list | tuple) else value
 
 
 def copy_present(source: Path, folder: Path, names: Iterable[str]) -> None:

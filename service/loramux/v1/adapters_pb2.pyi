@@ -255,7 +255,7 @@ class Version(_message.Message):
     base_model: _builtins.str
     """The checkpoint that `base` named at upload."""
     method: _builtins.str
-    """PEFT's name for the kind of adapter, such as "LORA"."""
+    """The kind of adapter, such as "LORA"."""
     digest: _builtins.str
     """Covers weights, settings and labels."""
     size_bytes: _builtins.int
@@ -308,7 +308,7 @@ Global___Version: _TypeAlias = Version  # noqa: Y015
 
 @_typing.final
 class UploadVersionRequest(_message.Message):
-    """Send one `header`, then the chunks of a PEFT folder's files, or of one zip or tar, file by file."""
+    """Send one `header`, then the chunks of an adapter's files, or of one zip or tar, file by file."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -132,7 +132,7 @@ class AdapterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DownloadVersion(self, request, context):
-        """Sends a version as a zip that PEFT loads.
+        """Sends a version as a zip that PEFT or AdapterHub's library loads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

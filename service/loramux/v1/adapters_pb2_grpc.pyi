@@ -42,7 +42,7 @@ class AdapterServiceStub:
     BlendVersion: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.BlendVersionRequest, _adapters_pb2.BlendVersionResponse]
     """Adds a version that is a weighted sum of LoRA versions on one base, checked and stored as an upload is."""
     DownloadVersion: _grpc.UnaryStreamMultiCallable[_adapters_pb2.DownloadVersionRequest, _adapters_pb2.DownloadVersionResponse]
-    """Sends a version as a zip that PEFT loads."""
+    """Sends a version as a zip that PEFT or AdapterHub's library loads."""
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.ListAdaptersRequest, _adapters_pb2.ListAdaptersResponse]
     """Lists adapters by name."""
     GetAdapter: _grpc.UnaryUnaryMultiCallable[_adapters_pb2.GetAdapterRequest, _adapters_pb2.GetAdapterResponse]
@@ -80,7 +80,7 @@ class AdapterServiceAsyncStub(AdapterServiceStub):
     BlendVersion: _aio.UnaryUnaryMultiCallable[_adapters_pb2.BlendVersionRequest, _adapters_pb2.BlendVersionResponse]  # type: ignore[assignment]
     """Adds a version that is a weighted sum of LoRA versions on one base, checked and stored as an upload is."""
     DownloadVersion: _aio.UnaryStreamMultiCallable[_adapters_pb2.DownloadVersionRequest, _adapters_pb2.DownloadVersionResponse]  # type: ignore[assignment]
-    """Sends a version as a zip that PEFT loads."""
+    """Sends a version as a zip that PEFT or AdapterHub's library loads."""
     ListAdapters: _aio.UnaryUnaryMultiCallable[_adapters_pb2.ListAdaptersRequest, _adapters_pb2.ListAdaptersResponse]  # type: ignore[assignment]
     """Lists adapters by name."""
     GetAdapter: _aio.UnaryUnaryMultiCallable[_adapters_pb2.GetAdapterRequest, _adapters_pb2.GetAdapterResponse]  # type: ignore[assignment]
@@ -133,7 +133,7 @@ class AdapterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapters_pb2.DownloadVersionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_adapters_pb2.DownloadVersionResponse], _abc.AsyncIterator[_adapters_pb2.DownloadVersionResponse]]:
-        """Sends a version as a zip that PEFT loads."""
+        """Sends a version as a zip that PEFT or AdapterHub's library loads."""
 
     @_abc_1.abstractmethod
     def ListAdapters(

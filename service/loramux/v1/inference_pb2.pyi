@@ -218,7 +218,7 @@ class Model(_message.Message):
     base_model: _builtins.str
     """The base's Hub id or folder."""
     quantization: _builtins.str
-    """"nf4", "int8" or "none"."""
+    """"nf4", "int8" or "none", or a checkpoint's own: "compressed-tensors", "gptq" or "awq"."""
     device: _builtins.str
     max_model_len: _builtins.int
     """The longest text that it takes, in tokens."""
