@@ -41,11 +41,11 @@ def test_healthy_canaries_are_left_alone_in_1000_noisy_rollouts():
     assert alarms <= 10
 
 
-@pytest.mark.parametrize("fault", [{"error_rate": 1}, {"slowdown": 8}])
-def test_bad_canaries_are_caught(fault):
+# In the quietest rollouts the canary gets about 15 requests in all, which is too few to time.
+@pytest.mark.parametrize(("fault", "caught"), [({"error_rate": 1}, 100), ({"slowdown": 8}, 85)])
+def test_bad_canaries_are_caught(fault, caught):
     chance = np.random.default_rng(1)
-    # The rest are those of the quietest rollouts, whose canary gets about 15 requests in all.
-    assert sum(rollout(chance, **fault) is not None for _ in range(100)) >= 75
+    assert sum(rollout(chance, **fault) is not None for _ in range(100)) >= caught
 
 
 def test_a_good_past_does_not_hide_a_bad_present():

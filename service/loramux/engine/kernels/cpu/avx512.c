@@ -14,15 +14,10 @@
 #define SLICE_INPUTS 0 /* A tile takes all its inputs at once. */
 #include "vector.h"
 
-/* sums += `rows` rows of `count` unsigned bytes, `stride` apart, times a panel's codes for them. */
-INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t stride,
-                         const int8_t *codes, int64_t count, Ahead ahead) {
-    /* A tile is long, so its fetches are spread over it: at most a line for every four inputs. If that cannot cover
-       its share, the tiles are few and memory is the limit. Then the processor's own fetching does better. */
-    int64_t pace = (4 * ahead.lines * LINE_BYTES + count - 1) / count;
-    if (pace > LINE_BYTES) pace = 0;
-    for (int64_t k = 0; k < count; k += 4, codes += 4 * PANEL, ahead.from += pace) {
-        __builtin_prefetch(ahead.from);
+INLINE void add_paced_products(const int fetches, int64_t pace, ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes,
+                               int64_t stride, const int8_t *codes, int64_t count, const int8_t *later) {
+    for (int64_t k = 0; k < count; k += 4, codes += 4 * PANEL, later += pace) {
+        UNROLLED for (int line = 0; line < fetches; line++) __builtin_prefetch(later + line * LINE_BYTES);
         __m512i weights[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[v] = (__m512i)((const ints *)codes)[v];
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -31,6 +26,16 @@ INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_
                 sums[r][v] = (ints)_mm512_dpbusd_epi32((__m512i)sums[r][v], four, weights[v]);
         }
     }
+}
+
+/* sums += `rows` rows of `count` unsigned bytes, `stride` apart, times a panel's codes for them. */
+INLINE void add_products(ints sums[][TILE_VECTORS], const int rows, const uint8_t *bytes, int64_t stride,
+                         const int8_t *codes, int64_t count, Ahead ahead) {
+    /* A tile is long, so its fetches are spread over it: `pace` bytes for every four inputs. A lone tile would need
+       four lines. It is limited by memory, and the processor's own fetching does as well. */
+    int64_t pace = (4 * ahead.lines * LINE_BYTES + count - 1) / count;
+    if (pace <= LINE_BYTES) add_paced_products(1, pace, sums, rows, bytes, stride, codes, count, ahead.from);
+    else add_paced_products(2, pace <= 2 * LINE_BYTES ? pace : 0, sums, rows, bytes, stride, codes, count, ahead.from);
 }
 
 INLINE void store_bytes(uint8_t *to, ints v) { _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)v)); }
