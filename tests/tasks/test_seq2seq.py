@@ -143,7 +143,7 @@ def test_sampling_overrides_the_checkpoints_beams_and_follows_its_seed(translato
     assert len(set(map(tuple, first))) == 4
 
 
-def test_a_decoder_takes_the_same_rules_but_no_beams(engines):
+def test_a_decoder_takes_the_same_rules(engines):
     engine = engines("llama")
     options = {"no_repeat_ngram_size": 2, "min_new_tokens": 12}
     bias = {2: 50.0, 300: 30.0}  # the end token, and one that would repeat

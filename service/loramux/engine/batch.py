@@ -146,7 +146,7 @@ def build_batch(chunks: list[Chunk], form: BatchFormat) -> Batch:
             lead = [0] * (len(sequence.ids) - len(work.type_ids))
             segments.append((row, (lead + work.type_ids)[first : first + tokens]))
 
-    batch = _lay_out(ids, queries, lengths, slots, pages, page_counts, form.page_tokens)
+    batch = lay_out(ids, queries, lengths, slots, pages, page_counts, form.page_tokens)
     for row, type_ids in segments:
         batch.segment_ids[row : row + len(type_ids)] = type_ids
     if form.padding_position is not None and not form.padded:
@@ -165,7 +165,7 @@ def batch_of_texts(texts: list[list[int]], form: BatchFormat) -> Batch:
     counts = [len(text) for text in texts]
     page_counts = [-(-count // form.page_tokens) for count in counts] if form.page_tokens else []
     pages = array("i", range(sum(page_counts)))
-    batch = _lay_out(
+    batch = lay_out(
         list(chain(*texts)), counts, counts, [-1] * len(texts), pages, page_counts, form.page_tokens
     )
     if form.padding_position is not None:
@@ -192,7 +192,7 @@ def _read(chunk: Chunk, number: int, entry: int, first_row: int) -> Read | None:
     return Read(number, entry, rows, work.head, sequence.averaged, work.reduce, next_ids, attention)
 
 
-def _lay_out(
+def lay_out(
     ids: list[int],
     queries: list[int],
     lengths: list[int],

@@ -201,6 +201,7 @@ class Engine:
         backend, form = base.backend, base.batch_format(settings.kv_page_tokens)
         limits = sizing.choose_limits(base, settings)
         sizing.attach_kv_cache(base, form, limits.kv_pages, limits.step_tokens, limits.sequences)
+        base.backbone.reserve(limits.kv_pages * settings.kv_page_tokens)
         if backend.kernels.captures:
             base.check_graphs()
 

@@ -20,6 +20,7 @@ class Activation(enum.IntEnum):
     SILU = 0
     GELU = 1
     GELU_TANH = 2
+    RELU = 3  # only in encoder-decoders
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,16 @@ class Rotary(NamedTuple):
     factor: float  # on the sines and cosines
 
 
+class CrossAttention(NamedTuple):
+    """A decoder's attention to its encoder's output, with the block's own scale."""
+
+    norm: NormWeights
+    q: Projection
+    k: Projection
+    v: Projection
+    out: Projection
+
+
 @dataclass(frozen=True, kw_only=True)
 class Block:
     attention_norm: NormWeights | None
@@ -53,6 +64,7 @@ class Block:
     scale: float
     window: int = 0  # a query sees keys fewer than this many positions away, or all if it is 0
     out: Projection
+    cross: CrossAttention | None = None
     mlp_norm: NormWeights
     up: tuple[Projection, ...]  # if `gated`, their outputs side by side are the gate and what it multiplies
     down: Projection
@@ -63,6 +75,7 @@ class Block:
             *self.qkv,
             *self.head_norms,
             self.out,
+            *(self.cross or ()),
             self.mlp_norm,
             *self.up,
             self.down,
@@ -81,6 +94,8 @@ class Stack:
     causal: bool
     # With this, each norm comes before its sublayer. Without, it comes after the sum with the residual.
     final_norm: NormWeights | None = None
+    # T5's, added to the scores: [heads, 2 * reach + 1], by a key's position less its query's, from -reach to reach.
+    position_bias: Tensor | None = None
 
 
 class FusedBlocks(Protocol):
@@ -94,3 +109,13 @@ class FusedBlocks(Protocol):
     def plan(self, batch: Batch, runs: list[Run], wanted: np.ndarray | None) -> Callable[[Tensor], Tensor]:
         """Must be the first to add to the step's inputs. The function takes the embeddings, [tokens, hidden], and
         may overwrite them. Of its output, rows at which `wanted` is false may be NaN."""
+
+
+class FusedSeq2Seq(Protocol):
+    """Runs an encoder-decoder's two `Stack`s. `x` is the embeddings, [tokens, hidden], and may be overwritten."""
+
+    def encode(self, batch: Batch, runs: list[Run], x: Tensor, kv_cache: KvCache) -> None:
+        """Stores each decoder layer's keys and values of the encoder's output, at the batch's `kv_slots`."""
+
+    def decode(self, batch: Batch, runs: list[Run], x: Tensor, sources: Batch, kv_cache: KvCache) -> Tensor:
+        """`sources` has the same queries as `batch`, with the lengths and the pages of their sources."""

@@ -59,6 +59,9 @@ class Backbone:
     def attach(self, kv_cache: KvCache | None, max_tokens: int, max_sequences: int) -> None:
         """Gets ready for steps of up to this size."""
 
+    def reserve(self, kv_tokens: int) -> None:
+        """For a backbone that keeps its own keys and values: how many tokens' the scheduler lets it hold."""
+
     def plan(self, batch: Batch, adapters: list[FlatAdapter | None]) -> Forward:
         """`adapters` has each sequence's. This must be the first to add to the step's inputs."""
         raise NotImplementedError

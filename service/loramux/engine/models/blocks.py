@@ -8,7 +8,7 @@ from torch import Tensor
 from loramux.engine.kernels.stack import Activation, Block, Rotary, Stack
 from loramux.engine.models.families import kv_shape_of
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "silu": Activation.SILU,
     "gelu": Activation.GELU,
     "gelu_new": Activation.GELU_TANH,
@@ -26,12 +26,12 @@ def describe(model: Any) -> Parts | None:
     """None if the model has a setting that a `Stack` cannot say."""
     config = model.config
     describer, activation = _FAMILIES[config.model_type]
-    if getattr(config, "is_decoder", False) or getattr(config, activation) not in _ACTIVATIONS:
+    if getattr(config, "is_decoder", False) or getattr(config, activation) not in ACTIVATIONS:
         return None
     _, key_heads, size = kv_shape_of(config)
     parts = describer(
         model, heads=config.num_attention_heads, key_heads=key_heads, head_size=size,
-        activation=_ACTIVATIONS[getattr(config, activation)],
+        activation=ACTIVATIONS[getattr(config, activation)],
     )  # fmt: skip
     rotates_part = any(
         block.rotary and 2 * len(block.rotary.frequencies) != size for block in parts.stack.blocks
@@ -39,7 +39,7 @@ def describe(model: Any) -> Parts | None:
     return None if rotates_part else parts
 
 
-def _each(*layers: Any) -> tuple[Any, ...]:
+def describe_each(*layers: Any) -> tuple[Any, ...]:
     return tuple(layer.describe() for layer in layers)
 
 
@@ -51,14 +51,16 @@ def _llama(model: Any, **common: Any) -> Parts:
         attention, mlp = layer.self_attn, layer.mlp
         block = Block(
             attention_norm=layer.input_layernorm.describe(),
-            qkv=_each(attention.q_proj, attention.k_proj, attention.v_proj),
-            head_norms=_each(attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else (),
+            qkv=describe_each(attention.q_proj, attention.k_proj, attention.v_proj),
+            head_norms=describe_each(attention.q_norm, attention.k_norm)
+            if hasattr(attention, "q_norm")
+            else (),
             rotary=rotary,
             scale=attention.scaling,
             window=getattr(attention, "sliding_window", usual_window) or 0,
             out=attention.o_proj.describe(),
             mlp_norm=layer.post_attention_layernorm.describe(),
-            up=_each(mlp.gate_proj, mlp.up_proj),
+            up=describe_each(mlp.gate_proj, mlp.up_proj),
             down=mlp.down_proj.describe(),
         )
         blocks.append(block)
@@ -70,11 +72,11 @@ def _gpt2(model: Any, **common: Any) -> Parts:
     blocks = [
         Block(
             attention_norm=layer.ln_1.describe(),
-            qkv=_each(layer.attn.c_attn),
+            qkv=describe_each(layer.attn.c_attn),
             scale=layer.attn.scaling,
             out=layer.attn.c_proj.describe(),
             mlp_norm=layer.ln_2.describe(),
-            up=_each(layer.mlp.c_fc),
+            up=describe_each(layer.mlp.c_fc),
             down=layer.mlp.c_proj.describe(),
         )
         for layer in model.h
@@ -92,13 +94,13 @@ def _modernbert(model: Any, **common: Any) -> Parts:
         )
         block = Block(
             attention_norm=layer.attn_norm.describe() if blocks else None,
-            qkv=_each(layer.attn.Wqkv),
+            qkv=describe_each(layer.attn.Wqkv),
             rotary=Rotary(frequencies.float(), factor),
             scale=layer.attn.head_dim**-0.5,
             window=layer.attn.sliding_window or 0,
             out=layer.attn.Wo.describe(),
             mlp_norm=layer.mlp_norm.describe(),
-            up=_each(layer.mlp.Wi),
+            up=describe_each(layer.mlp.Wi),
             down=layer.mlp.Wo.describe(),
         )
         blocks.append(block)
@@ -142,7 +144,7 @@ def _post_norm_encoder(model: Any, layers: list[tuple[Any, ...]], common: dict[s
         Block(
             qkv=(q, k, v), scale=scale, out=out, attention_norm=norm, up=(up,), down=down, mlp_norm=mlp_norm
         )
-        for q, k, v, out, norm, up, down, mlp_norm in (_each(*layer) for layer in layers)
+        for q, k, v, out, norm, up, down, mlp_norm in (describe_each(*layer) for layer in layers)
     ]
     stack = Stack(blocks=blocks, causal=False, **common)
     return Parts(lambda x, inputs: model.embeddings(input_ids=None, inputs_embeds=x, **inputs), stack)

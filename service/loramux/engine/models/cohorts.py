@@ -14,10 +14,12 @@ from torch import Tensor
 
 from loramux.engine.batch import Batch, Context
 from loramux.engine.lora.table import FlatAdapter
-from loramux.engine.models.backbone import Forward
+from loramux.engine.models import seq2seq_blocks
+from loramux.engine.models.backbone import Forward, relative_error
 from loramux.engine.models.families import short_rope_window
 from loramux.engine.models.padded import PaddedModel, Row
 from loramux.engine.models.padded_cache import PaddedCache
+from loramux.engine.models.paged_seq2seq import Generation, PagedSeq2Seq
 
 _FREE_PADDING = 512  # tokens that cost less than one more pass through the model
 
@@ -56,6 +58,24 @@ class PaddedBackbone(PaddedModel):
     """Cohorts are only a cache: a sequence that is in none is computed again from its tokens."""
 
     _cohorts: tuple[_Cohort, ...] = ()
+    _paged: PagedSeq2Seq | None = None  # It takes what it can before any cohort is made.
+
+    def prepare(self, texts: list[list[int]]) -> float:
+        error, halves = super().prepare(texts), seq2seq_blocks.describe(self.model)
+        fused = halves and self.backend.kernels.fuse_seq2seq(halves[0].stack, halves[1].stack)
+        if not (halves and fused):
+            return error
+        self._paged = PagedSeq2Seq(halves, fused, self.layers, self.context)
+        self.reserve(4096)
+        for end in (-1, None):  # all but the last token, then that
+            beams = [Context(key, 0, self._shifted(ids)[:end], ids) for key, ids in enumerate(texts)]
+            last = self._paged.run([Generation(None, [beam]) for beam in beams])
+        expected = torch.stack([self._alone(ids)[-1] for ids in texts])
+        return max(error, relative_error(torch.cat(list(last.values())), expected))
+
+    def reserve(self, kv_tokens: int) -> None:
+        if self._paged:
+            self._paged.reserve(kv_tokens)
 
     @functools.cached_property
     def _short_window(self) -> float:
@@ -63,6 +83,8 @@ class PaddedBackbone(PaddedModel):
 
     def release(self) -> None:
         self._cohorts = ()
+        if self._paged:
+            self._paged.release()
 
     def plan(self, batch: Batch, adapters: list[FlatAdapter | None]) -> Forward:
         self._check_segments(batch)
@@ -77,6 +99,11 @@ class PaddedBackbone(PaddedModel):
                 cohorts.append(cohort)
 
         hidden: dict[int, Tensor] = {}
+        if self._paged:
+            done = self._paged.run(
+                [Generation(member.adapter, member.contexts) for member in pending.values()]
+            )
+            hidden = {pending.pop(key).first: rows for key, rows in done.items()}
         for cohort in cohorts:
             rows = [
                 Row(beam.ids[-1:], member.adapter) for member in cohort.members for beam in member.contexts

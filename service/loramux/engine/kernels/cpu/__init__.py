@@ -7,11 +7,11 @@ from torch import Tensor
 
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch
-from loramux.engine.kernels.cpu.blocks import fuse
+from loramux.engine.kernels.cpu.blocks import CpuSeq2Seq, fuse, has_own_matrices
 from loramux.engine.kernels.cpu.library import KernelLibrary
 from loramux.engine.kernels.cpu.matrices import CpuFloat, CpuInt8
 from loramux.engine.kernels.cpu.operations import CpuAttention, CpuTerms, normalize
-from loramux.engine.kernels.stack import FusedBlocks, NormWeights, Stack
+from loramux.engine.kernels.stack import FusedBlocks, FusedSeq2Seq, NormWeights, Stack
 from loramux.engine.kernels.twins import Kernels
 from loramux.engine.lora.table import Run
 from loramux.engine.quant.int8 import float_columns
@@ -41,3 +41,10 @@ class CpuKernels(Kernels):
 
     def fuse(self, stack: Stack) -> FusedBlocks | None:
         return fuse(stack, self._library)
+
+    def fuse_seq2seq(self, encoder: Stack, decoder: Stack) -> FusedSeq2Seq | None:
+        return (
+            CpuSeq2Seq(encoder, decoder, self._library)
+            if has_own_matrices(encoder) and has_own_matrices(decoder)
+            else None
+        )

@@ -1,6 +1,6 @@
 /* The activations of a feed-forward layer. Every float goes through the same vector code, wherever it lies. */
 
-enum { SILU, GELU, GELU_TANH };
+enum { SILU, GELU, GELU_TANH, RELU };
 
 /* x * sigmoid(z) */
 INLINE floats times_sigmoid(floats x, floats z) {
@@ -23,6 +23,7 @@ static void activate(int64_t kind, float *x, const float *up, int64_t count) {
         floats value = load(x + i);
         if (kind == SILU) value = times_sigmoid(value, value);
         else if (kind == GELU) value = gelu(value);
+        else if (kind == RELU) value = larger(spread(0), value); /* NaN stays NaN. */
         else value = times_sigmoid(value, value * (1.5957691f + 0.071354816f * value * value));
         if (up) value *= load(up + i);
         store(x + i, value);

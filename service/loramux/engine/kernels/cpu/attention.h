@@ -13,6 +13,21 @@ typedef struct {
     const int32_t *query_starts, *lengths, *page_starts, *pages;
 } Sequences;
 
+/* T5's. `values` is [heads, 2 * reach + 1], by a key's position less its query's, or null. */
+typedef struct {
+    const float *values;
+    int64_t reach;
+} PositionBias;
+
+INLINE PositionBias bias_of_head(PositionBias bias, int64_t head) {
+    return (PositionBias){bias.values ? bias.values + head * (2 * bias.reach + 1) : NULL, bias.reach};
+}
+
+/* `distance` is the first key's. */
+INLINE void add_bias(float *scores, int64_t count, PositionBias bias, int64_t distance) {
+    for (int64_t n = 0; bias.values && n < count; n++) scores[n] += bias.values[MIN(MAX(distance + n + bias.reach, 0), 2 * bias.reach)];
+}
+
 /* Softmax runs block by block: what was summed is rescaled whenever the largest score grows. */
 typedef struct {
     float best, total;
@@ -20,7 +35,7 @@ typedef struct {
 
 /* Adds `count` keys to one query's `out`. `rows` index k and v, and can be read up to a multiple of 8. */
 INLINE void attend_to_block(const float *q, const float *k, const float *v, const int64_t *rows, int64_t count, int64_t size,
-                            int64_t stride, float scale, Softmax *softmax, float *out) {
+                            int64_t stride, float scale, PositionBias bias, int64_t distance, Softmax *softmax, float *out) {
     float scores[KEY_BLOCK + LANES];
     int64_t whole = size / LANES * LANES;
     for (int64_t n = 0; n < count; n += 8) {
@@ -32,6 +47,7 @@ INLINE void attend_to_block(const float *q, const float *k, const float *v, cons
     }
     for (int64_t i = whole; i < size; i++)
         for (int64_t n = 0; n < count; n++) scores[n] = fmaf(q[i], k[rows[n] * stride + i], scores[n]);
+    add_bias(scores, count, bias, distance);
     store(scores + count, spread(-INFINITY));
 
     floats highs = spread(softmax->best), totals = {0};
@@ -57,14 +73,17 @@ typedef struct {
     int64_t q_stride, kv_stride; /* floats between rows */
     int64_t window;              /* a query sees keys fewer than this many positions away, or all if it is 0 */
     double scale;                /* positive */
+    int64_t across;              /* whether the keys are another text's, so that every query sees them all */
+    PositionBias bias;
 } Attention;
 
 /* One head of the queries from `first` of sequence s. */
-INLINE void attend_tile(const Attention *a, int64_t size, int64_t s, int64_t first, const float *q, const float *k, const float *v, float *out) {
+INLINE void attend_tile(const Attention *a, int64_t size, int64_t s, int64_t first, int64_t head, const float *q, const float *k,
+                        const float *v, float *out) {
     const Sequences *b = a->sequences;
     int64_t start = b->query_starts[s], queries = b->query_starts[s + 1] - start, count = MIN(QUERY_TILE, queries - first);
-    int64_t length = b->page_tokens ? b->lengths[s] : queries, position = length - queries + first;
-    int64_t behind = a->window ? a->window - 1 : length, ahead = b->page_tokens ? 0 : behind;
+    int64_t length = b->page_tokens ? b->lengths[s] : queries, position = a->across ? 0 : length - queries + first;
+    int64_t behind = a->window ? a->window - 1 : length + QUERY_TILE, ahead = b->page_tokens && !a->across ? 0 : behind;
     int64_t begin = MAX(0, position - behind), end = MIN(length, position + count + ahead), out_stride = a->heads * size;
     q += (start + first) * a->q_stride, out += (start + first) * out_stride;
 
@@ -83,6 +102,8 @@ INLINE void attend_tile(const Attention *a, int64_t size, int64_t s, int64_t fir
                 memcpy(copies + n * size, k + rows[n] * a->kv_stride, size * sizeof(float));
                 memcpy(copies + (KEY_BLOCK + n) * size, v + rows[n] * a->kv_stride, size * sizeof(float));
                 rows[n] = n;
+            } else {
+                for (int64_t i = 0; i < size; i += LINE_BYTES / sizeof(float)) __builtin_prefetch(v + rows[n] * a->kv_stride + i);
             }
         }
         for (int64_t n = 0; n < 8; n++) rows[to - from + n] = rows[0];
@@ -90,7 +111,8 @@ INLINE void attend_tile(const Attention *a, int64_t size, int64_t s, int64_t fir
             int64_t low = MAX(from, position + i - behind), high = MIN(to, position + i + 1 + ahead);
             if (low < high)
                 attend_to_block(q + i * a->q_stride, copied ? copies : k, copied ? copies + KEY_BLOCK * size : v, rows + low - from,
-                                high - low, size, copied ? size : a->kv_stride, a->scale, softmax + i, out + i * out_stride);
+                                high - low, size, copied ? size : a->kv_stride, a->scale, bias_of_head(a->bias, head),
+                                low - position - i, softmax + i, out + i * out_stride);
         }
     }
     for (int64_t i = 0; i < count; i++)
@@ -110,7 +132,8 @@ int attend(const Attention *a, const float *q, const float *k, const float *v, f
     for (int64_t task = 0; task < count * a->heads; task++) {
         int64_t tile = task / a->heads, head = task % a->heads, key_head = head / (a->heads / a->key_heads);
 #define ATTEND(size) \
-    attend_tile(a, size, tiles[tile].sequence, tiles[tile].first, q + head * size, k + key_head * size, v + key_head * size, out + head * size)
+    attend_tile(a, size, tiles[tile].sequence, tiles[tile].first, head, q + head * size, k + key_head * size, v + key_head * size, \
+                out + head * size)
         if (a->size == 64) ATTEND(64); /* the usual size, with its loops unrolled */
         else ATTEND(a->size);
     }

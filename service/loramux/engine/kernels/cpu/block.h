@@ -1,11 +1,17 @@
 /* A transformer block, as kernels/stack.py describes it. A part that a family lacks is null. */
 
 typedef struct {
+    const Norm *norm;
+    const Projection *q, *k, *v, *out;
+} CrossAttention;
+
+typedef struct {
     const Norm *attention_norm, *q_norm, *k_norm, *mlp_norm;
     const Projection *q, *k, *v; /* without k and v, q gives all three side by side */
     const Projection *out, *gate, *up, *down;
     int64_t window;
     double scale;
+    const CrossAttention *cross;
 } Block;
 
 typedef struct {
@@ -14,4 +20,5 @@ typedef struct {
     const Norm *final_norm;
     const float *frequencies; /* [size / 2], of rotary positions */
     double rotary_factor;
+    PositionBias bias;
 } Stack;

@@ -21,12 +21,18 @@ _MIN_GROUP_ROWS = 40
 
 def fuse(stack: Stack, library: KernelLibrary) -> FusedBlocks | None:
     """A decoder's norms must come first, and an encoder's last."""
-    projections = [one for block in stack.blocks for one in (*block.qkv, block.out, *block.up, block.down)]
-    if stack.causal != bool(stack.final_norm) or not all(
-        isinstance(one.matrix, CpuInt8 | CpuFloat) for one in projections
-    ):
+    if stack.causal != bool(stack.final_norm) or not has_own_matrices(stack):
         return None
     return CpuBlocks(stack, library)
+
+
+def has_own_matrices(stack: Stack) -> bool:
+    parts = (
+        one
+        for block in stack.blocks
+        for one in (*block.qkv, block.out, *(block.cross or ()), *block.up, block.down)
+    )
+    return all(isinstance(one.matrix, CpuInt8 | CpuFloat) for one in parts if isinstance(one, Projection))
 
 
 class CpuBlocks:
@@ -35,28 +41,22 @@ class CpuBlocks:
     def __init__(self, stack: Stack, library: KernelLibrary) -> None:
         self._library, self._hidden = library, stack.blocks[0].down.outputs
         self._kv_cache: KvCache | None = None
-        blocks = Struct(*(field for block in stack.blocks for field in _block_fields(block)))
-        frequencies, factor = stack.blocks[0].rotary or (None, 1)
-        self._stack = Struct(
-            blocks, len(stack.blocks), stack.heads, stack.key_heads, stack.head_size, stack.activation,
-            norm_struct(stack.final_norm) if stack.final_norm else None, frequencies, float(factor),
-        )  # fmt: skip
+        self._stack = _stack_struct(stack)
 
     def attach(self, kv_cache: KvCache | None, max_tokens: int, max_sequences: int) -> None:
         self._kv_cache = kv_cache
 
     def plan(self, batch: Batch, runs: list[Run], wanted: np.ndarray | None) -> Callable[[Tensor], Tensor]:
-        adapters = addresses_of(runs) if any(run.adapter for run in runs) else None
+        adapters = _addresses(runs)
         if wanted is None:
             return functools.partial(self._decode, batch, adapters)
         return functools.partial(self._encode, batch, adapters, np.flatnonzero(wanted))
 
     def _decode(self, batch: Batch, adapters: np.ndarray | None, x: Tensor) -> Tensor:
         require_floats(x, self._hidden)
-        assert self._kv_cache and batch.positions.dtype == batch.kv_slots.dtype == np.int32
-        sequences, cache = sequences_struct(batch, self._kv_cache), self._kv_cache.tensor
-        step = Struct(sequences, batch.positions, batch.kv_slots, adapters, cache, cache.shape[2])
-        check(self._library.run_decoder(self._stack.address, step.address, address_of(x)))
+        assert self._kv_cache
+        step = _step_struct(batch, adapters, self._kv_cache)
+        check(self._library.run_blocks(self._stack.address, step.address, address_of(x)))
         return x
 
     def _encode(self, batch: Batch, adapters: np.ndarray | None, wanted: np.ndarray, x: Tensor) -> Tensor:
@@ -69,6 +69,51 @@ class CpuBlocks:
         return x.fill_(torch.nan).index_copy_(0, torch.from_numpy(wanted), out)
 
 
+class CpuSeq2Seq:
+    def __init__(self, encoder: Stack, decoder: Stack, library: KernelLibrary) -> None:
+        self._library, self._hidden = library, decoder.blocks[0].down.outputs
+        self._encoder, self._decoder = _stack_struct(encoder), _stack_struct(decoder)
+
+    def encode(self, batch: Batch, runs: list[Run], x: Tensor, kv_cache: KvCache) -> None:
+        require_floats(x, self._hidden)
+        step = _step_struct(batch, _addresses(runs), kv_cache, edges=batch.query_starts.astype(np.int64))
+        check(self._library.run_blocks(self._encoder.address, step.address, address_of(x)))
+        check(self._library.store_sources(self._decoder.address, step.address, address_of(x)))
+
+    def decode(self, batch: Batch, runs: list[Run], x: Tensor, sources: Batch, kv_cache: KvCache) -> Tensor:
+        require_floats(x, self._hidden)
+        step = _step_struct(batch, _addresses(runs), kv_cache, sequences_struct(sources, kv_cache))
+        check(self._library.run_blocks(self._decoder.address, step.address, address_of(x)))
+        return x
+
+
+def _addresses(runs: list[Run]) -> np.ndarray | None:
+    return addresses_of(runs) if any(run.adapter for run in runs) else None
+
+
+def _step_struct(
+    batch: Batch,
+    adapters: np.ndarray | None,
+    kv_cache: KvCache,
+    sources: Struct | None = None,
+    edges: np.ndarray | None = None,
+) -> Struct:
+    assert batch.positions.dtype == batch.kv_slots.dtype == np.int32
+    sequences, cache = sequences_struct(batch, kv_cache), kv_cache.tensor
+    return Struct(sequences, batch.positions, batch.kv_slots, adapters, cache, cache.shape[2], sources, edges)
+
+
+def _stack_struct(stack: Stack) -> Struct:
+    blocks = Struct(*(field for block in stack.blocks for field in _block_fields(block)))
+    frequencies, factor = stack.blocks[0].rotary or (None, 1)
+    bias = stack.position_bias
+    return Struct(
+        blocks, len(stack.blocks), stack.heads, stack.key_heads, stack.head_size, stack.activation,
+        norm_struct(stack.final_norm) if stack.final_norm else None, frequencies, float(factor),
+        bias, 0 if bias is None else bias.shape[1] // 2,
+    )  # fmt: skip
+
+
 def _block_fields(block: Block) -> list[Struct | int | float | None]:
     norms = (block.attention_norm, *(block.head_norms or (None, None)), block.mlp_norm)
     gate_and_up = (None, *block.up)[-2:]
@@ -78,6 +123,7 @@ def _block_fields(block: Block) -> list[Struct | int | float | None]:
         *(_projection_struct(one) if one else None for one in projections),
         block.window,
         float(block.scale),
+        block.cross and Struct(norm_struct(block.cross[0]), *map(_projection_struct, block.cross[1:])),
     ]
 
 

@@ -37,7 +37,7 @@ static int run_encoder_block(const Stack *stack, int64_t n, const EncoderStep *s
     }
     /* After a failure the rest runs on rubbish, which is thrown away. */
     failed |= project(block->q, adapters, x, q, rows);
-    failed |= attend_fully(q, k, v, edges, key_edges, sequences, stack->heads, stack->size);
+    failed |= attend_fully(q, k, v, edges, key_edges, sequences, stack->heads, stack->size, block->scale, stack->bias);
     failed |= project(block->out, adapters, q, y, rows);
     normalize(block->attention_norm, adapters, 1, x, y, x, rows);
     failed |= project(block->up, adapters, x, wide, rows);

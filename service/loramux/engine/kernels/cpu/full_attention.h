@@ -34,7 +34,8 @@ INLINE float weigh(float *scores, int64_t count, float scale) {
 }
 
 /* One head of one sequence. Rows hold `size` floats, and are `stride` apart. The result replaces q. */
-static int attend_head(float *q, const float *k, const float *v, int64_t queries, int64_t keys, int64_t size, int64_t stride) {
+static int attend_head(float *q, const float *k, const float *v, int64_t queries, int64_t keys, int64_t size, int64_t stride,
+                       float scale, PositionBias bias) {
     int64_t wide_keys = ROUNDED(keys), wide_size = ROUNDED(size);
     float *transposed = malloc(((size + FLOAT_TILE_ROWS) * wide_keys + (keys + FLOAT_TILE_ROWS) * wide_size) * sizeof(float));
     if (!transposed) return 1;
@@ -52,7 +53,10 @@ static int attend_head(float *q, const float *k, const float *v, int64_t queries
         float totals[FLOAT_TILE_ROWS];
         for (int r = 0; r < FLOAT_TILE_ROWS; r++) rows[r] = q + (first + MIN(r, count - 1)) * stride;
         multiply_floats(rows, transposed, scores, size, wide_keys);
-        for (int r = 0; r < count; r++) totals[r] = weigh(scores + r * wide_keys, keys, 1 / sqrtf(size));
+        for (int r = 0; r < count; r++) {
+            add_bias(scores + r * wide_keys, keys, bias, -first - r);
+            totals[r] = weigh(scores + r * wide_keys, keys, scale);
+        }
         for (int r = 0; r < FLOAT_TILE_ROWS; r++) rows[r] = scores + MIN(r, count - 1) * wide_keys;
         multiply_floats(rows, values, mixed, keys, wide_size);
         for (int r = 0; r < count; r++)
@@ -65,14 +69,14 @@ static int attend_head(float *q, const float *k, const float *v, int64_t queries
 /* q, k and v are [rows, heads, size], and the result replaces q. Sequence s has the queries from query_edges[s] to
    query_edges[s + 1], counted from query_edges[0], and its keys likewise. Returns 1 when out of memory. */
 static int attend_fully(float *q, const float *k, const float *v, const int64_t *query_edges, const int64_t *key_edges,
-                        int64_t sequences, int64_t heads, int64_t size) {
+                        int64_t sequences, int64_t heads, int64_t size, float scale, PositionBias bias) {
     int failed = 0;
 #pragma omp parallel for schedule(dynamic) reduction(| : failed)
     for (int64_t task = 0; task < sequences * heads; task++) {
         int64_t s = task / heads, head = task % heads;
         int64_t query = ((query_edges[s] - *query_edges) * heads + head) * size, key = ((key_edges[s] - *key_edges) * heads + head) * size;
         failed |= attend_head(q + query, k + key, v + key, query_edges[s + 1] - query_edges[s], key_edges[s + 1] - key_edges[s],
-                              size, heads * size);
+                              size, heads * size, scale, bias_of_head(bias, head));
     }
     return failed;
 }

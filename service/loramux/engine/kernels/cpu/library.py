@@ -37,7 +37,8 @@ class KernelLibrary:
         self.add_terms = bind("add_terms", "pippiii")
         self.normalize = bind("normalize", "ppipppi")
         self.attend = bind("attend", "ppppp")
-        self.run_decoder = bind("run_decoder", "ppp")
+        self.run_blocks = bind("run_blocks", "ppp")
+        self.store_sources = bind("store_sources", "ppp")
         self.run_encoder = bind("run_encoder", "pp")
 
 

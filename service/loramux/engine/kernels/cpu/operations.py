@@ -70,6 +70,8 @@ class CpuAttention:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         (_, heads, size), key_heads, out = q.shape, k.shape[1], torch.empty_like(q)
         strides = heads * size, key_heads * size
-        attention = Struct(self._sequences, heads, key_heads, size, *strides, window, float(scale))
+        attention = Struct(
+            self._sequences, heads, key_heads, size, *strides, window, float(scale), 0, None, 0
+        )
         check(self._attend(attention.address, *map(address_of, (q, k, v, out))))
         return out

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch
-from loramux.engine.kernels.stack import FusedBlocks, NormWeights, Stack
+from loramux.engine.kernels.stack import FusedBlocks, FusedSeq2Seq, NormWeights, Stack
 from loramux.engine.kernels.twins.attention import Attention, TorchAttention
 from loramux.engine.kernels.twins.terms import AdapterTerms, normalize
 from loramux.engine.lora.table import Run
@@ -45,4 +45,7 @@ class Kernels:
 
     def fuse(self, stack: Stack) -> FusedBlocks | None:
         """None if the model's own layers must run."""
+        return None
+
+    def fuse_seq2seq(self, encoder: Stack, decoder: Stack) -> FusedSeq2Seq | None:
         return None
