@@ -19,7 +19,7 @@ T5 = {"relative_attention_max_distance": 20, "d_kv": 12}  # shorter than the tex
 FAMILIES = {"t5": T5, "gated-t5": T5 | {"feed_forward_proj": "gated-gelu"}, "bart": {}}
 
 
-@pytest.mark.parametrize(("family", "build"), zip(FAMILIES, itertools.cycle(library.available())))
+@pytest.mark.parametrize(("family", "build"), [*zip(FAMILIES, itertools.cycle(library.available()))])
 def test_long_texts_and_beams_on_many_pages(tmp_path, monkeypatch, family, build):
     base = tiny_base(family.removeprefix("gated-"), tmp_path / "base", **FAMILIES[family])
     dora = peft.LoraConfig(target_modules="all-linear", use_dora=True, r=3)

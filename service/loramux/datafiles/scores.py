@@ -59,11 +59,13 @@ def mask_scores(expected: Sequence[str], predicted: Sequence[Sequence[str]]) -> 
 
 
 def text_scores(expected: Sequence[str], predicted: Sequence[str]) -> Scores:
-    pairs = list(zip(expected, predicted, strict=True))
-    return {
-        "rouge_l": fmean(rouge_l(wanted, given) for wanted, given in pairs),
-        "exact_match": fmean(wanted.strip() == given.strip() for wanted, given in pairs),
-    }
+    overlap = fmean(rouge_l(wanted, given) for wanted, given in zip(expected, predicted, strict=True))
+    return {"rouge_l": overlap} | exact_scores(expected, predicted)
+
+
+def exact_scores(expected: Sequence[str], predicted: Sequence[str]) -> Scores:
+    pairs = zip(expected, predicted, strict=True)
+    return {"exact_match": fmean(wanted.strip() == given.strip() for wanted, given in pairs)}
 
 
 def span_scores(expected: Sequence[Sequence[str]], predicted: Sequence[str]) -> Scores:

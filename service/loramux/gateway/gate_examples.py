@@ -50,15 +50,16 @@ def checked(content: GateContent, adapter: Adapter) -> GateContent:
         raise InvalidInput("A gate needs at least one of `examples`.")
     if len(examples) > MAX_EXAMPLES:
         raise TooLarge(f"There are {len(examples):,} examples, and the limit is {MAX_EXAMPLES:,}.")
-    if (size := len(json.dumps(examples, ensure_ascii=False).encode())) > MAX_BYTES:
-        raise TooLarge(f"The examples take {size:,} bytes as JSON, and the limit is {MAX_BYTES:,}.")
     serving = [each for each in (*adapter.versions.values(), adapter.main_version) if task in each.tasks]
     if not serving:
         served = ", ".join(adapter.main_version.tasks)
         raise InvalidInput(f"No version of `{adapter.name}` serves {task}. It serves {served}.")
     if task != "zero-shot-classification":
         parameters_of(task, content.parameters)
-    return dataclasses.replace(content, examples=_respelled(content, labels_for(task, serving[-1].labels)))
+    examples = _respelled(content, labels_for(task, serving[-1].labels))
+    if (size := len(json.dumps(examples, ensure_ascii=False).encode())) > MAX_BYTES:
+        raise TooLarge(f"The examples take {size:,} bytes as JSON, and the limit is {MAX_BYTES:,}.")
+    return dataclasses.replace(content, examples=examples)
 
 
 def cases_of(content: GateContent) -> list[Case]:
@@ -76,21 +77,28 @@ def cases_of(content: GateContent) -> list[Case]:
 def input_of(task: str, inputs: Any) -> Any:
     """An example's `inputs` as the engine takes it."""
     match task, inputs:
-        case "question-answering", {"question": str(question), "context": str(context)}:
+        case "question-answering", {"question": str(question), "context": str(context)} if len(inputs) == 2:
             return types.Question(question, context)
         case "question-answering", _:
-            raise InvalidInput("`inputs` must be an object with `question` and `context`.")
-        case "text-classification" | "next-sentence-prediction", {"text": str(text), "text_pair": str(pair)}:
+            raise InvalidInput("`inputs` must be an object with only `question` and `context`.")
+        case "text-classification" | "next-sentence-prediction", {
+            "text": str(text),
+            "text_pair": str(pair),
+        } if len(inputs) == 2:
             return types.TextPair(text, pair)
         case "next-sentence-prediction", _:
-            raise InvalidInput("`inputs` must be an object with `text` and `text_pair`.")
+            raise InvalidInput("`inputs` must be an object with only `text` and `text_pair`.")
         case "fill-mask", str() if sum(map(inputs.count, MASKS)) != 1:
             raise InvalidInput("`inputs` must hold exactly one mask.")
         case "text-generation", [_, *_]:
             return types.Chat(list(map(_message, inputs)))
         case _, str() if inputs.strip():
             return inputs
-    raise InvalidInput("`inputs` must be one text that is not empty.")
+    other = {
+        "text-classification": ", or an object with only `text` and `text_pair`",
+        "text-generation": ", or messages",
+    }
+    raise InvalidInput(f"`inputs` must be one text that is not empty{other.get(task, '')}.")
 
 
 def parameters_of(task: str, values: dict[str, Any]) -> Any:

@@ -1,13 +1,15 @@
 """Scores a version on a gate's examples beside the live one, and gives the verdict."""
 
 import asyncio
+import dataclasses
 import json
 import time
 from typing import Any, cast
 
 from loramux.datafiles.cases import Case
 from loramux.datafiles.examples import ScoredTask
-from loramux.datafiles.measures import measure_for
+from loramux.datafiles.measures import TEXT_FIELDS, measure_for
+from loramux.datafiles.scores import exact_scores
 from loramux.errors import (
     DeadlineExceeded,
     InvalidAdapter,
@@ -41,6 +43,10 @@ class Scoring:
         self._metric = gate_examples.metric_of(gate.task)
         self._cases = gate_examples.cases_of(gate)
         self._measure = measure_for(cast(ScoredTask, gate.task), self._cases)
+        if (
+            gate.task in TEXT_FIELDS
+        ):  # ROUGE takes time with the square of a text's length, and a gate has no use for it.
+            self._measure = dataclasses.replace(self._measure, compare=exact_scores)
         self._parameters = gate_examples.parameters_of(gate.task, self._measure.parameters | gate.parameters)
         # By version, for each example: a prediction, or the error with which the version refused it.
         self._answers: dict[int, dict[int, Any]] = {version.version: {}}
@@ -52,19 +58,22 @@ class Scoring:
 
         async def work() -> None:
             for case in remaining:
-                await asyncio.gather(self._ask(self._version, case), self._ask_live(case))
+                await self._ask(self._version, case)
+                await self._ask_live(case)
                 self.scored += 1
 
         workers = [asyncio.create_task(work()) for _ in range(_IN_FLIGHT)]
         try:
             await asyncio.gather(*workers)
-            score = self._score(self._version)
+            return await asyncio.to_thread(self._judge, live_number)
         except LoramuxError as error:
             return Verdict(f"It could not be scored. {error}", live_version=live_number)
         finally:
             for worker in workers:
                 worker.cancel()
-        live_score = self._live_score()
+
+    def _judge(self, live_number: int | None) -> Verdict:
+        score, live_score = self._score(self._version), self._live_score()
         lost = [case for case in self._cases if not self._is_right(self._version, case)]
         if live_score is not None:
             assert self._live is not None

@@ -44,8 +44,9 @@ def test_every_variant_for_pre_quantized_weights_compiles(tmp_path, card):
     assert compiled == {card: {"_multiply_groups", "_widen_groups"}}
 
 
+# Each card takes over a minute. Of those since Ampere, sm_89 has the least shared memory.
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("cards", [(80, 89, 90), pytest.param((75,), marks=pytest.mark.large)])
+@pytest.mark.parametrize("cards", [(89,), pytest.param((75, 80, 90), marks=pytest.mark.large)])
 def test_every_variant_compiles_within_the_cards_shared_memory(tmp_path, cards):
     compiled = run_compiler(tmp_path, "compile_kernels", *map(str, cards))
     modules = (back_end.attention, back_end.grouped, back_end.int8, back_end.lora, back_end.pointwise)

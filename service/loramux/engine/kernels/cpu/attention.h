@@ -103,7 +103,9 @@ INLINE void attend_tile(const Attention *a, int64_t size, int64_t s, int64_t fir
                 memcpy(copies + (KEY_BLOCK + n) * size, v + rows[n] * a->kv_stride, size * sizeof(float));
                 rows[n] = n;
             } else {
-                for (int64_t i = 0; i < size; i += LINE_BYTES / sizeof(float)) __builtin_prefetch(v + rows[n] * a->kv_stride + i);
+                /* A lone query waits for memory. These are this head's values, and the next head's keys. */
+                for (int64_t i = rows[n] * a->kv_stride, stop = i + size; i < stop; i += LINE_BYTES / sizeof(float))
+                    __builtin_prefetch(v + i), __builtin_prefetch(k + i + size);
             }
         }
         for (int64_t n = 0; n < 8; n++) rows[to - from + n] = rows[0];

@@ -8,17 +8,17 @@ typedef struct {
 typedef struct {
     const Norm *attention_norm, *q_norm, *k_norm, *mlp_norm;
     const Projection *q, *k, *v; /* without k and v, q gives all three side by side */
-    const Projection *out, *gate, *up, *down;
+    const Projection *out, *gate, *up, *down; /* an `up` twice as wide as `down` takes gives the gate too, first */
     int64_t window;
     double scale;
     const CrossAttention *cross;
+    const float *frequencies; /* [size / 2], of rotary positions */
+    double rotary_factor;
 } Block;
 
 typedef struct {
     const Block *blocks;
     int64_t depth, heads, key_heads, size, activation;
     const Norm *final_norm;
-    const float *frequencies; /* [size / 2], of rotary positions */
-    double rotary_factor;
     PositionBias bias;
 } Stack;

@@ -20,10 +20,7 @@ _MIN_GROUP_ROWS = 40
 
 
 def fuse(stack: Stack, library: KernelLibrary) -> FusedBlocks | None:
-    """A decoder's norms must come first, and an encoder's last."""
-    if stack.causal != bool(stack.final_norm) or not has_own_matrices(stack):
-        return None
-    return CpuBlocks(stack, library)
+    return CpuBlocks(stack, library) if has_own_matrices(stack) else None
 
 
 def has_own_matrices(stack: Stack) -> bool:
@@ -41,21 +38,20 @@ class CpuBlocks:
     def __init__(self, stack: Stack, library: KernelLibrary) -> None:
         self._library, self._hidden = library, stack.blocks[0].down.outputs
         self._kv_cache: KvCache | None = None
-        self._stack = _stack_struct(stack)
+        self._stack, self._like_bert = _stack_struct(stack), not (stack.causal or stack.final_norm)
 
     def attach(self, kv_cache: KvCache | None, max_tokens: int, max_sequences: int) -> None:
         self._kv_cache = kv_cache
 
     def plan(self, batch: Batch, runs: list[Run], wanted: np.ndarray | None) -> Callable[[Tensor], Tensor]:
         adapters = _addresses(runs)
-        if wanted is None:
-            return functools.partial(self._decode, batch, adapters)
+        if wanted is None or not self._like_bert:
+            return functools.partial(self._run, batch, adapters)
         return functools.partial(self._encode, batch, adapters, np.flatnonzero(wanted))
 
-    def _decode(self, batch: Batch, adapters: np.ndarray | None, x: Tensor) -> Tensor:
+    def _run(self, batch: Batch, adapters: np.ndarray | None, x: Tensor) -> Tensor:
         require_floats(x, self._hidden)
-        assert self._kv_cache
-        step = _step_struct(batch, adapters, self._kv_cache)
+        step = _step_struct(batch, adapters, self._kv_cache, encodes=not self._kv_cache)
         check(self._library.run_blocks(self._stack.address, step.address, address_of(x)))
         return x
 
@@ -76,7 +72,7 @@ class CpuSeq2Seq:
 
     def encode(self, batch: Batch, runs: list[Run], x: Tensor, kv_cache: KvCache) -> None:
         require_floats(x, self._hidden)
-        step = _step_struct(batch, _addresses(runs), kv_cache, edges=batch.query_starts.astype(np.int64))
+        step = _step_struct(batch, _addresses(runs), kv_cache, encodes=True)
         check(self._library.run_blocks(self._encoder.address, step.address, address_of(x)))
         check(self._library.store_sources(self._decoder.address, step.address, address_of(x)))
 
@@ -94,28 +90,38 @@ def _addresses(runs: list[Run]) -> np.ndarray | None:
 def _step_struct(
     batch: Batch,
     adapters: np.ndarray | None,
-    kv_cache: KvCache,
+    kv_cache: KvCache | None,
     sources: Struct | None = None,
-    edges: np.ndarray | None = None,
+    encodes: bool = False,
 ) -> Struct:
     assert batch.positions.dtype == batch.kv_slots.dtype == np.int32
-    sequences, cache = sequences_struct(batch, kv_cache), kv_cache.tensor
-    return Struct(sequences, batch.positions, batch.kv_slots, adapters, cache, cache.shape[2], sources, edges)
+    cache, slots = (kv_cache.tensor, kv_cache.tensor.shape[2]) if kv_cache else (None, 0)
+    edges = batch.query_starts.astype(np.int64) if encodes else None
+    return Struct(
+        sequences_struct(batch, kv_cache),
+        batch.positions,
+        batch.kv_slots,
+        adapters,
+        cache,
+        slots,
+        sources,
+        edges,
+    )
 
 
 def _stack_struct(stack: Stack) -> Struct:
     blocks = Struct(*(field for block in stack.blocks for field in _block_fields(block)))
-    frequencies, factor = stack.blocks[0].rotary or (None, 1)
     bias = stack.position_bias
     return Struct(
         blocks, len(stack.blocks), stack.heads, stack.key_heads, stack.head_size, stack.activation,
-        norm_struct(stack.final_norm) if stack.final_norm else None, frequencies, float(factor),
+        norm_struct(stack.final_norm) if stack.final_norm else None,
         bias, 0 if bias is None else bias.shape[1] // 2,
     )  # fmt: skip
 
 
 def _block_fields(block: Block) -> list[Struct | int | float | None]:
     norms = (block.attention_norm, *(block.head_norms or (None, None)), block.mlp_norm)
+    frequencies, factor = block.rotary or (None, 1)
     gate_and_up = (None, *block.up)[-2:]
     projections = (*(*block.qkv, None, None)[:3], block.out, *gate_and_up, block.down)
     return [
@@ -124,6 +130,8 @@ def _block_fields(block: Block) -> list[Struct | int | float | None]:
         block.window,
         float(block.scale),
         block.cross and Struct(norm_struct(block.cross[0]), *map(_projection_struct, block.cross[1:])),
+        frequencies,
+        float(factor),
     ]
 
 

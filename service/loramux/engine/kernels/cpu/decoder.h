@@ -1,4 +1,4 @@
-/* All the blocks of a decoder, or of an encoder-decoder's encoder, in one call, made of the other kernels. */
+/* All the blocks of a decoder in one call, made of the other kernels. It also runs the encoders that encoder.h cannot. */
 
 typedef struct {
     const Sequences *sequences;
@@ -9,6 +9,14 @@ typedef struct {
     const Sequences *sources; /* for cross-attention: the same queries, with their sources' lengths and pages */
     const int64_t *edges;     /* only for an encoder, which stores no keys: the row that each sequence starts at */
 } DecoderStep;
+
+static void make_angles(const Block *block, const int32_t *positions, float *angles, int64_t rows, int64_t size) {
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t i = 0; i < size / 2; i++) {
+            float angle = positions[row] * block->frequencies[i], factor = block->rotary_factor;
+            angles[row * size + i] = cosf(angle) * factor, angles[row * size + size / 2 + i] = sinf(angle) * factor;
+        }
+}
 
 /* Rotary positions, on rows of `heads` heads: float i of a head pairs with float i + size / 2. `angles` is [rows, size]:
    cosines, then sines. */
@@ -26,13 +34,13 @@ static void rotate(float *x, int64_t stride, const float *angles, int64_t rows, 
 
 /* With a final norm, each sublayer's norm comes before it. Without, it comes after the sum with the residual. */
 static const float *sublayer_input(const Stack *stack, const Norm *norm, const Adapter *adapters, const float *x, float *normed, int64_t rows) {
-    if (!stack->final_norm) return x;
+    if (!stack->final_norm || !norm) return x;
     normalize(norm, adapters, 1, x, NULL, normed, rows);
     return normed;
 }
 
 static void add_sublayer(const Stack *stack, const Norm *norm, const Adapter *adapters, float *x, const float *y, int64_t rows) {
-    if (stack->final_norm) add(x, y, rows * norm->size);
+    if (stack->final_norm) add(x, y, rows * stack->final_norm->size);
     else normalize(norm, adapters, 1, x, y, x, rows);
 }
 
@@ -77,11 +85,7 @@ int run_blocks(const Stack *stack, const DecoderStep *step, float *x) {
     float *q = normed + room, *gate = q + room, *up = gate + room, *angles = up + room, *y = up;
     float *k = block->k ? gate : q + q_width, *v = block->k ? up : k + k_width;
     int64_t q_stride = block->q->outputs, k_stride = block->k ? k_width : q_stride;
-    for (int64_t row = 0; stack->frequencies && row < rows; row++)
-        for (int64_t i = 0; i < size / 2; i++) {
-            float angle = step->positions[row] * stack->frequencies[i], factor = stack->rotary_factor;
-            angles[row * size + i] = cosf(angle) * factor, angles[row * size + size / 2 + i] = sinf(angle) * factor;
-        }
+    const float *frequencies = NULL; /* those that `angles` are for */
 
     const Adapter *adapters = step->adapters;
     int failed = 0; /* After a failure the rest of a block runs on rubbish, which is thrown away. */
@@ -93,19 +97,26 @@ int run_blocks(const Stack *stack, const DecoderStep *step, float *x) {
             normalize(block->q_norm, adapters, stack->heads, q, NULL, q, rows * stack->heads);
             normalize(block->k_norm, adapters, stack->key_heads, k, NULL, k, rows * stack->key_heads);
         }
-        if (stack->frequencies) {
+        if (block->frequencies) {
+            if (frequencies != block->frequencies) make_angles(block, step->positions, angles, rows, size);
+            frequencies = block->frequencies;
             rotate(q, q_stride, angles, rows, stack->heads, size);
             rotate(k, k_stride, angles, rows, stack->key_heads, size);
         }
         float *keys = keys_of(stack, step, n), *values = keys + step->slots * k_width;
         Attention attention = {step->sequences, stack->heads, stack->key_heads, size, q_stride, k_width, block->window, block->scale, 0, stack->bias};
-        if (step->edges) {
+        float *mixed = gate;
+        if (step->edges && block->k) {
             failed |= attend_fully(q, k, v, step->edges, step->edges, step->sequences->count, stack->heads, size, block->scale, stack->bias);
+            mixed = q;
+        } else if (step->edges) {
+            attention.kv_stride = k_stride;
+            failed |= attend(&attention, q, k, v, gate);
         } else {
             store_keys(stack, step, n, k, v, k_stride, rows);
             failed |= attend(&attention, q, keys, values, gate);
         }
-        failed |= project(block->out, adapters, step->edges ? q : gate, y, rows);
+        failed |= project(block->out, adapters, mixed, y, rows);
         add_sublayer(stack, block->attention_norm, adapters, x, y, rows);
 
         if (block->cross) {
@@ -119,7 +130,12 @@ int run_blocks(const Stack *stack, const DecoderStep *step, float *x) {
         input = sublayer_input(stack, block->mlp_norm, adapters, x, normed, rows);
         if (block->gate) failed |= project(block->gate, adapters, input, gate, rows);
         failed |= project(block->up, adapters, input, block->gate ? up : gate, rows);
-        activate(stack->activation, gate, block->gate ? up : NULL, rows * inner);
+        int64_t width = block->down->inputs, gated = block->gate || inner > width;
+        for (int64_t row = 0; inner > width && row < rows; row++) {
+            memcpy(up + row * width, gate + row * inner + width, width * sizeof(float));
+            memmove(gate + row * width, gate + row * inner, width * sizeof(float));
+        }
+        activate(stack->activation, gate, gated ? up : NULL, rows * width);
         failed |= project(block->down, adapters, gate, y, rows);
         add_sublayer(stack, block->mlp_norm, adapters, x, y, rows);
     }
