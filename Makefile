@@ -22,6 +22,7 @@ lint: install-dev
 	$(BIN)/python scripts/generate_protos.py --check
 
 benchmark: install-dev
+	$(INSTALL) -e '.[peers]'
 	$(BIN)/python -m loadtests $(ARGS)
 
 # Installs nothing: it is for a CUDA machine that already has torch, triton, transformers and peft.

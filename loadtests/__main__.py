@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 import uvloop
@@ -14,7 +15,7 @@ from loadtests.adapters import SMOLLM
 from loadtests.arrivals import MAX_IN_FLIGHT
 from loadtests.options import Options
 from loadtests.scenarios import SCENARIOS
-from loadtests.scenarios.base import PEERS
+from loadtests.scenarios.base import EXTRA_PEERS, LLAMA_PEERS, PEERS
 
 
 def at_least(least: float, kind: type) -> Callable[[str], float]:
@@ -42,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data", type=path, required=True, help="holds banking77/test.csv and uner-ewt/test.iob2")
     add("--work", type=path, default="~/.cache/loramux-loadtests", help="kept between runs (%(default)s)")
     add("--out", type=path, default="results", help="for the table, JSON and plots (%(default)s)")
-    add("--peers", help=f"'none', or some of {','.join(PEERS)} (all; llama.cpp only if given its paths)")
+    add("--peers", help=f"'none', or some of {','.join(PEERS)} (all that are installed or given paths)")
     add("--peers-only", action="store_true", help="leave loramux out, to tune a peer")
     add("--llama-server", type=path, help="llama.cpp's server, built for this processor")
     add("--llama-source", type=path, help="the folder that holds its convert_*_to_gguf.py scripts")
@@ -61,16 +62,19 @@ def parse_options() -> Options:
     parser = make_parser()
     given = parser.parse_args()
     has_llama = given.llama_server or given.llama_source
+    absent = [peer for peer in EXTRA_PEERS if not find_spec(peer)]
     if given.peers is None:
-        peers = [peer for peer in PEERS if peer != "llama.cpp" or has_llama]
+        peers = [peer for peer in PEERS if peer not in absent and (has_llama or peer not in LLAMA_PEERS)]
     else:
         peers = [] if given.peers == "none" else given.peers.split(",")
     options = Options(**vars(given) | {"peers": peers, "scenarios": given.scenarios or list(SCENARIOS)})
     for kind, names, known in (("scenario", options.scenarios, SCENARIOS), ("peer", peers, PEERS)):
         if unknown := [name for name in names if name not in known]:
             parser.error(f"there is no {kind} {unknown[0]}. Choose from {', '.join(known)}.")
+    if lacking := [peer for peer in peers if peer in absent]:
+        parser.error(f"{lacking[0]} is not installed. It comes with the `peers` extra.")
     needed = [options.banking77, *([options.universal_ner] if "accuracy" in options.scenarios else [])]
-    if "llama.cpp" in peers:
+    if set(LLAMA_PEERS) & set(peers):
         if not (options.llama_server and options.llama_source):
             parser.error("llama.cpp needs both --llama-server and --llama-source.")
         needed += [options.llama_server, options.llama_source / "convert_lora_to_gguf.py"]

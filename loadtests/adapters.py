@@ -118,7 +118,6 @@ class Writers(AdapterFamily):
 
     prefix, base = "writer", "decoder"
     head, task_type = "CausalLM", "CAUSAL_LM"
-    instruction = ""  # goes before each prompt
     spread = 0.08  # the standard deviation of A and B
 
     def __init__(self, store: Path, model: str) -> None:
@@ -127,6 +126,9 @@ class Writers(AdapterFamily):
         self.prefix += (
             f"-{zlib.crc32(model.encode()):08x}"  # Files and uploads outlive a run, under their names.
         )
+
+    def prompt(self, passage: str, tokenizer: Any) -> str:
+        return passage
 
     def layers(self, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
         """The inputs and outputs of each adapted layer, by name."""
@@ -163,13 +165,27 @@ class Writers(AdapterFamily):
         return self.layers(read_json(checkpoint(self.model) / "config.json"))
 
 
+class Editors(Writers):
+    """Weak enough that the model still does as it is told, which is to copy a passage with corrections."""
+
+    prefix = "editor"
+    spread = 0.02
+
+    def prompt(self, passage: str, tokenizer: Any) -> str:
+        request = f"Correct the spelling of this text. Reply with the whole corrected text.\n\n{passage}"
+        chat = [{"role": "user", "content": request}]
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+
+
 class Translators(Writers):
-    """The same on T5."""
+    """Writers on T5."""
 
     prefix, base = "translator", "t5"
     head, task_type = "Seq2SeqLM", "SEQ_2_SEQ_LM"
-    instruction = "translate English to German: "
     spread = 0.06
+
+    def prompt(self, passage: str, tokenizer: Any) -> str:
+        return f"translate English to German: {passage}"
 
     def layers(self, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
         attentions = (

@@ -11,8 +11,10 @@ from loadtests.materials import Materials
 from loadtests.options import Options
 from loadtests.results import Measurement, Results
 from loadtests.stats import Run, Summary, summarize
-from loadtests.systems.base import System
+from loadtests.systems.base import Setting, System
 from loadtests.workloads import Case, Workload
+
+FINALISTS = 3
 
 
 def say(message: str) -> None:
@@ -41,10 +43,30 @@ class Bench:
         gc.unfreeze()
         return run
 
+    async def tune(self, system: System, name: str, workload: Workload) -> None:
+        """Leaves the system on its fastest setting. The best few get a second, longer trial."""
+        settings = system.settings(workload.case.in_flight)
+        rates: dict[Setting, float] = {}
+        for seconds in (self.options.seconds / 4, self.options.seconds) if len(settings) > 1 else ():
+            for setting in settings:
+                system.setting = setting
+                await workload.run(self.options.warm_up / 2)
+                run = await self.timed(system, workload.run(seconds))
+                rates[setting] = summarize([run]).requests_per_second
+            settings = sorted(settings, key=rates.__getitem__, reverse=True)[:FINALISTS]
+        if settings:
+            system.setting = settings[0]
+            workload.forget()
+            trials = {str(setting): rate for setting, rate in rates.items()}
+            tuning = self.results.figures.setdefault("tuning", {})
+            tuning[f"{system.name}: {name}"] = {"chosen": str(system.setting), "requests/s": trials}
+            say(f"  {name}: {system.setting}")
+
     async def measure(self, system: System, cases: dict[str, Case], repeats: int | None = None) -> None:
         """The cases take turns in each repeat, so that a machine's drift touches them alike."""
         ready = {name: await self.ready(system, case) for name, case in cases.items()}
-        for workload in ready.values():
+        for name, workload in ready.items():
+            await self.tune(system, name, workload)
             # A wave of generations lasts seconds, and the first uses have already run its code.
             if workload.case.task == "classify":
                 await workload.run(self.options.warm_up)

@@ -1,4 +1,4 @@
-"""What the machine is, and how fast it can multiply matrices."""
+"""What the machine is, and how fast it can multiply matrices and read memory."""
 
 import os
 import platform
@@ -15,6 +15,7 @@ FEATURES = ("avx2", "avx512_f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_i
 LIBRARIES = ("loramux", "torch", "transformers", "peft", "ray")
 # (rows, inputs, outputs): BERT's own products, and one that is as square as kernels like.
 SHAPES = ((1024, 768, 768), (1024, 768, 3072), (1024, 3072, 768), (2048, 2048, 2048))
+STREAMED_BYTES = 2**30  # far more than a cache holds
 
 
 def physical_cores() -> int:
@@ -74,3 +75,11 @@ def matmul_peaks() -> dict[str, float]:
         if rates:
             peaks[kind] = max(rates)
     return peaks
+
+
+def read_bandwidth() -> float:
+    """Bytes a second: the fastest of torch's kernels that read a large buffer once, on all cores."""
+    matrix = torch.ones(STREAMED_BYTES // 4 // 1024, 1024)
+    flat, vector = matrix.flatten(), torch.ones(1024)
+    kernels = (flat.sum, flat.max, partial(torch.dot, *flat.chunk(2)), partial(torch.mv, matrix, vector))
+    return STREAMED_BYTES / min(map(_fastest_call, kernels))

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from loadtests import answers, references
-from loadtests.adapters import BERT, EXAMPLES, T5, Classifiers, Translators, Writers
+from loadtests.adapters import BERT, EXAMPLES, T5, Classifiers, Editors, Translators, Writers
 from loadtests.datasets import read_banking77
 from loadtests.options import Options
 from loadtests.peft_models import load_tokenizer
@@ -37,6 +37,7 @@ class Materials:
         self.references = options.work_folder("references")
         self.classifiers = Classifiers(self.store, "intent", "bert", BERT, EXAMPLES / "banking77")
         self.writers, self.translators = Writers(self.store, options.decoder), Translators(self.store, T5)
+        self.editors = Editors(self.store, options.decoder)
         self._questions: dict[tuple[str, Length], list[Question]] = {}
 
     @cached_property

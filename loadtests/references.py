@@ -88,6 +88,31 @@ def logprobs(folder: Path, decoder: str, passages: list[list[int]]) -> list[floa
     return _remembered(folder, decoder, None, passages, compute)
 
 
+def translations(folder: Path, model: str, prompts: list[str], most_tokens: int) -> list[dict[str, Any]]:
+    """Each prompt's greedy `tokens`, up to the end token, and their `logprobs`, with no adapter."""
+
+    @torch.inference_mode()
+    def translate(batch: list[str]) -> list[dict[str, Any]]:
+        base = load_base(model, "Seq2SeqLM", torch.float32)
+        output = base.generate(
+            **load_tokenizer(model)(batch, padding=True, return_tensors="pt"),
+            max_new_tokens=most_tokens,
+            do_sample=False,
+            num_beams=1,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.stack([step.log_softmax(-1).amax(-1) for step in output.logits], 1).tolist()
+        rows, end = output.sequences[:, 1:].tolist(), base.config.eos_token_id
+        sizes = [row.index(end) + 1 if end in row else len(row) for row in rows]
+        return [
+            {"tokens": row[:size], "logprobs": values[:size]}
+            for row, values, size in zip(rows, best, sizes, strict=True)
+        ]
+
+    return _remembered(folder, model, None, [prompts, most_tokens], lambda: _by_length(prompts, translate))
+
+
 @cache
 def _writer(family: Writers, adapter: Path) -> Any:
     return with_adapters(load_base(family.model, family.head, torch.float32), [adapter])

@@ -1,6 +1,7 @@
 """Everything that a run measured, and the rows that set it against the targets."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from loadtests.stats import Summary
@@ -98,3 +99,20 @@ def compare(
     measured = " against ".join("–" if value is None else f"{value:,.1f}" for value in values)
     ratio = values[0] / values[1] if values[0] and values[1] else None
     return Row(work, target_text, f"{measured} {figure}", ratio, target, spoiled=spoiled_by(ours, other))
+
+
+def against_fastest(
+    work: str, times: float, figure: Figure, ours: Summary | None, peers: Sequence[tuple[str, Summary | None]]
+) -> Row:
+    """Its ratio is of speeds, so more is better even in ms. It takes right answers from every peer."""
+    names, summaries = zip(*peers, strict=True)
+    text, target = f"{times:g}× as fast as the faster of {' and '.join(names)}", Target("at least", times)
+    rows = {name: compare(work, text, target, figure, ours, summary) for name, summary in peers}
+    speeds = {name: row.ratio ** (-1 if figure == "ms" else 1) for name, row in rows.items() if row.ratio}
+    spoiled = spoiled_by(ours, *summaries)
+    if len(speeds) < len(rows):
+        return replace(next(rows[name] for name in rows if name not in speeds), spoiled=spoiled)
+    name = min(speeds, key=speeds.__getitem__)
+    return replace(
+        rows[name], measured=f"{rows[name].measured} ({name})", ratio=speeds[name], spoiled=spoiled
+    )

@@ -16,7 +16,7 @@ from loadtests.options import Options
 from loadtests.results import LORAMUX, Results
 from loadtests.scenarios import SCENARIOS, mixing
 from loadtests.scenarios.base import Scenario
-from loadtests.systems import llama_cpp, loramux, ray_serve
+from loadtests.systems import c_translate2, llama_cpp, loramux, onnx_runtime, open_vino, ray_serve
 from loadtests.systems.base import System
 from loadtests.systems.peft import Peft
 from loadtests.tiny_bert import tiny_classifiers
@@ -60,10 +60,20 @@ async def kept_apart(starting: AbstractAsyncContextManager[System]) -> AsyncIter
 
 
 def start_peer(bench: Bench, name: str) -> AbstractAsyncContextManager[System]:
-    if name == "ray-serve":
-        return ray_serve.start(bench.options, bench.materials.classifiers)
-    if name == "llama.cpp":
-        return llama_cpp.start(bench.options, bench.materials.writers)
+    options, materials = bench.options, bench.materials
+    match name:
+        case "ray-serve":
+            return ray_serve.start(options, materials.classifiers)
+        case "llama.cpp":
+            return llama_cpp.start(options, materials.writers)
+        case "llama.cpp-merged":
+            return llama_cpp.start_merged(options)
+        case "onnxruntime":
+            return onnx_runtime.start(options, materials.classifiers)
+        case "openvino":
+            return open_vino.start(options, materials)
+        case "ctranslate2":
+            return c_translate2.start(options, materials.translators)
     return start_peft(name)
 
 
@@ -98,6 +108,8 @@ async def run(options: Options) -> Results:
     chosen = [scenario for name, scenario in SCENARIOS.items() if name in options.scenarios]
     if "matmul-peak" in options.scenarios:
         bench.results.figures["matmul-peak"] = hardware.matmul_peaks()
+    if "bandwidth" in options.scenarios:
+        bench.results.figures["bandwidth"] = {"peak": hardware.read_bandwidth()}
     for peer in options.peers:
         if scenarios := [scenario for scenario in chosen if peer in scenario.peers]:
             await run_on(bench, peer, start_peer(bench, peer), scenarios)

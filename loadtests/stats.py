@@ -22,6 +22,7 @@ class Sample:
     error: str = ""
     prompt_tokens: int = 0
     token_times: list[float] = field(default_factory=list)  # when each generated token arrived
+    repeated_tokens: int = 0  # of those, how many repeat the prompt; known once the stream is judged
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Summary:
     requests_per_second_by_repeat: list[float]
     prompt_tokens_per_second: float
     generated_tokens_per_second: float
+    repeated_share: float  # of generated tokens
     latency: Percentiles | None
     time_to_first_token: Percentiles | None
     time_between_tokens: Percentiles | None
@@ -96,6 +98,7 @@ def summarize(runs: Sequence[Run]) -> Summary:
     rates = [len(run.answered) / run.seconds for run in runs]
     prompt_rates = [sum(sample.prompt_tokens for sample in run.answered) / run.seconds for run in runs]
     token_rates = [sum(len(sample.token_times) for sample in run.answered) / run.seconds for run in runs]
+    generated = sum(len(sample.token_times) for sample in streams)
     refusals_last = sorted(samples, key=lambda sample: sample.outcome == "refused")
     return Summary(
         outcomes=dict(Counter(sample.outcome for sample in samples)),
@@ -104,6 +107,7 @@ def summarize(runs: Sequence[Run]) -> Summary:
         requests_per_second_by_repeat=rates,
         prompt_tokens_per_second=float(np.median(prompt_rates)),
         generated_tokens_per_second=float(np.median(token_rates)),
+        repeated_share=sum(sample.repeated_tokens for sample in streams) / max(generated, 1),
         latency=percentiles([sample.finished - sample.due for sample in answered]),
         time_to_first_token=percentiles([sample.token_times[0] - sample.due for sample in streams]),
         time_between_tokens=percentiles(

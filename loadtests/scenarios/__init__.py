@@ -2,6 +2,7 @@
 
 from loadtests.scenarios import (
     accuracy,
+    bandwidth,
     classification,
     costly_requests,
     fairness,
@@ -27,6 +28,8 @@ SCENARIOS = {
         classification.PEAK_SHARE,
         generation.STREAMS,
         generation.ONE_STREAM,
+        bandwidth.BANDWIDTH,
+        generation.REPEATING,
         generation.LONG_PROMPTS,
         generation.SECOND_TURN,
         mixing.ONE_DORA,

@@ -8,7 +8,10 @@ from loadtests.bench import Bench
 from loadtests.results import Results, Row
 
 PEFT_PEERS = ("peft", "peft-tuned")
-PEERS = (*PEFT_PEERS, "ray-serve", "llama.cpp")
+BERT_PEERS = ("onnxruntime", "openvino")
+LLAMA_PEERS = ("llama.cpp", "llama.cpp-merged")
+EXTRA_PEERS = (*BERT_PEERS, "ctranslate2")  # each is the name of a package in the `peers` extra
+PEERS = (*PEFT_PEERS, "ray-serve", *LLAMA_PEERS, *EXTRA_PEERS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 from loadtests.adapters import BERT, checkpoint, read_json
 from loadtests.bench import Bench
-from loadtests.results import LORAMUX, Results, Row, Target, compare, spoiled_by
-from loadtests.scenarios.base import PEFT_PEERS, Scenario
+from loadtests.results import LORAMUX, Figure, Results, Row, Target, against_fastest, compare, spoiled_by
+from loadtests.scenarios.base import BERT_PEERS, PEFT_PEERS, Scenario
 from loadtests.systems.base import System
 from loadtests.workloads import Case
 
@@ -21,24 +21,27 @@ async def capacity(bench: Bench, system: System) -> float:
     return summary.requests_per_second
 
 
+def against_merged(
+    results: Results, work: str, times: float, figure: Figure, ours: str, theirs: str = ""
+) -> Row:
+    peers = [(peer, results.find(theirs or ours, peer)) for peer in BERT_PEERS]
+    return against_fastest(work, times, figure, results.find(ours), peers)
+
+
 async def measure_throughput(bench: Bench, system: System) -> None:
     grpc = {"classify/grpc": Case(protocol="grpc")} if system.name == LORAMUX else {}
     await bench.measure(system, {USUAL: Case()} | grpc)
 
 
 def throughput_rows(results: Results) -> list[Row]:
-    return [
-        compare(
-            f"Banking77, 32 adapters, 64 in flight, {protocol}",
-            f"{times}× {peer}",
-            Target("at least", times),
-            "requests/s",
-            results.find(f"classify/{protocol.lower()}"),
-            results.find(USUAL, peer),
-        )
-        for protocol in ("REST", "gRPC")
-        for peer, times in zip(PEERS, (3, 3, 6), strict=True)
-    ]
+    rows = []
+    for protocol in ("REST", "gRPC"):
+        work, name = f"Banking77, 32 adapters, 64 in flight, {protocol}", f"classify/{protocol.lower()}"
+        for peer, times in zip(PEERS, (3, 3, 6), strict=True):
+            sides = results.find(name), results.find(USUAL, peer)
+            rows.append(compare(work, f"{times}× {peer}", Target("at least", times), "requests/s", *sides))
+        rows.append(against_merged(results, work, 2.5, "requests/s", name, USUAL))
+    return rows
 
 
 async def measure_latency(bench: Bench, system: System) -> None:
@@ -46,35 +49,32 @@ async def measure_latency(bench: Bench, system: System) -> None:
 
 
 def latency_rows(results: Results) -> list[Row]:
-    return [
+    work, name = "One classification at a time, median", "classify-one"
+    rows = [
         compare(
-            "One classification at a time, median",
+            work,
             f"at most 0.7× {peer}",
             Target("at most", 0.7),
             "ms",
-            results.find("classify-one"),
-            results.find("classify-one", peer),
+            results.find(name),
+            results.find(name, peer),
         )
         for peer in PEFT_PEERS
     ]
+    return [*rows, against_merged(results, work, 1.25, "ms", name)]
 
 
 async def measure_long(bench: Bench, system: System) -> None:
-    await bench.measure(system, {"classify-long": Case(length="long", in_flight=8)}, repeats=1)
+    await bench.measure(system, {"classify-long": Case(length="long", in_flight=8)})
 
 
 def long_rows(results: Results) -> list[Row]:
-    return [
-        compare(
-            "Texts of 100 to 500 tokens, 32 adapters, 8 in flight",
-            f"against {peer}",
-            None,
-            "requests/s",
-            results.find("classify-long"),
-            results.find("classify-long", peer),
-        )
+    work, name = "Texts of 100 to 500 tokens, 32 adapters, 8 in flight", "classify-long"
+    rows = [
+        compare(work, f"against {peer}", None, "requests/s", results.find(name), results.find(name, peer))
         for peer in PEERS
     ]
+    return [*rows, against_merged(results, work, 1.6, "requests/s", name)]
 
 
 async def measure_offered_load(bench: Bench, system: System) -> None:
@@ -121,21 +121,21 @@ THROUGHPUT = Scenario(
     about="32 adapters, 64 in flight, over REST and gRPC",
     measure=measure_throughput,
     rows=throughput_rows,
-    peers=PEERS,
+    peers=(*PEERS, *BERT_PEERS),
 )
 LATENCY = Scenario(
     name="classify-one",
     about="one classification at a time",
     measure=measure_latency,
     rows=latency_rows,
-    peers=PEFT_PEERS,
+    peers=(*PEFT_PEERS, *BERT_PEERS),
 )
 LONG = Scenario(
     name="classify-long",
     about="texts of 100 to 500 tokens",
     measure=measure_long,
     rows=long_rows,
-    peers=PEERS,
+    peers=(*PEERS, *BERT_PEERS),
 )
 OFFERED_LOAD = Scenario(
     name="offered-load",

@@ -2,14 +2,15 @@
 
 import asyncio
 from dataclasses import replace
+from time import perf_counter
 
 from loadtests import arrivals
 from loadtests.bench import Bench
 from loadtests.results import Results, Row, Target, compare
 from loadtests.scenarios.base import Scenario
-from loadtests.stats import Run
+from loadtests.stats import Run, Sample
 from loadtests.systems.loramux import Tenant
-from loadtests.workloads import Case
+from loadtests.workloads import Case, Workload
 
 # Several steps' worth, so that this tenant always has work waiting.
 SATURATING = Case(adapters=1, in_flight=256)
@@ -25,35 +26,66 @@ def window(bench: Bench) -> tuple[float, float]:
     return SETTLE_SECONDS, SETTLE_SECONDS + bench.options.seconds * bench.options.repeats
 
 
+async def flood_alone(flood: Workload, seconds: float) -> Run:
+    return await arrivals.closed_loop(flood.send, flood.case.in_flight, SETTLE_SECONDS + seconds)
+
+
+async def flood_beside(flood: Workload, quiet: Workload, seconds: float) -> tuple[Run, Run]:
+    """The flooder's run and the quiet tenant's.
+
+    The quiet tenant sends from the flood's first request to its last answer, so the flooder's whole rate bears it.
+    Its own answers count only if they met full queues, and its errors always do.
+    """
+    start = perf_counter() + SETTLE_SECONDS
+    flooding, samples = asyncio.create_task(flood_alone(flood, seconds)), []
+    while not flooding.done() and len(samples) < arrivals.MAX_REQUESTS:
+        samples.append(sample := Sample(perf_counter()))
+        await arrivals.finish(
+            [asyncio.create_task(arrivals.attempt(quiet.send, sample))], arrivals.PATIENCE_SECONDS
+        )
+    flood_run = await flooding
+    quiet.judge()
+    counted = [s for s in samples if s.outcome != "ok" or (s.finished > start and s.due < start + seconds)]
+    return flood_run, Run(counted[0].due if counted else start, counted)
+
+
 async def measure_flood(bench: Bench, tenant: Tenant) -> None:
+    """The loads take turns in each repeat, so that a machine's drift touches them alike."""
     quiet_tenant, seconds = tenant.server.tenant("quiet"), bench.options.seconds
     for task, case in FLOODS.items():
         flood = await bench.ready(tenant, case)
         quiet = await bench.ready(quiet_tenant, replace(case, in_flight=1))
-        bench.record(f"flood/{task}/idle", tenant, [await quiet.run(seconds / 2)], quiet.case)
-        flooding = asyncio.create_task(
-            arrivals.closed_loop(flood.send, case.in_flight, SETTLE_SECONDS + seconds)
-        )
-        await asyncio.sleep(SETTLE_SECONDS)
-        quiet_run, flood_run = await quiet.run(seconds), await flooding
-        quiet.judge()
-        flood.judge()
-        bench.record(f"flood/{task}/quiet", tenant, [quiet_run], quiet.case)
-        bench.record(f"flood/{task}/flooder", tenant, [flood_run], case)
+        repeats = []
+        for _ in range(bench.options.repeats):
+            idle, alone = await quiet.run(seconds / 2), await flood_alone(flood, seconds)
+            repeats.append((idle, alone, *await flood_beside(flood, quiet, seconds)))
+            flood.judge()
+        loads = {"idle": quiet.case, "alone": case, "flooder": case, "quiet": quiet.case}
+        for (name, load), runs in zip(loads.items(), zip(*repeats, strict=True), strict=True):
+            bench.record(f"flood/{task}/{name}", tenant, runs, load)
 
 
 def flood_rows(results: Results) -> list[Row]:
-    return [
-        compare(
+    rows = []
+    for task, case in FLOODS.items():
+        waiting = compare(
             f"A quiet tenant's median {task}, while another keeps {case.in_flight} in flight",
-            "no errors, at most 20× idle",
-            Target("at most", 20),
+            "no errors, at most 3× idle",
+            Target("at most", 3),
             "ms",
             results.find(f"flood/{task}/quiet"),
             results.find(f"flood/{task}/idle"),
         )
-        for task, case in FLOODS.items()
-    ]
+        flooding = compare(
+            f"The flooding tenant's rate of {task}, beside the quiet one",
+            "90% of its rate alone",
+            Target("at least", 0.9),
+            "requests/s",
+            results.find(f"flood/{task}/flooder"),
+            results.find(f"flood/{task}/alone"),
+        )
+        rows += [waiting, replace(flooding, ratio_format="{:.0%}")]
+    return rows
 
 
 def tokens_between(run: Run, start: float, end: float) -> int:

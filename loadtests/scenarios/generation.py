@@ -1,5 +1,6 @@
 """Generation against the peers, and the prefix cache."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,8 @@ from loadtests.systems.loramux import Tenant
 from loadtests.workloads import Case
 
 PEERS = (*PEFT_PEERS, "llama.cpp")
+MERGED = "llama.cpp-merged"
+LEAST_REPEATED_SHARE = 0.5
 CHAT_TOKENS = 1000
 REPLY_TOKENS = 16
 
@@ -34,8 +37,13 @@ async def measure_long_prompts(bench: Bench, system: System) -> None:
     await bench.measure(system, {"generate-long": case}, repeats=1)
 
 
+async def measure_repeating(bench: Bench, system: System) -> None:
+    case = Case(task="edit", adapters=1, in_flight=1, new_tokens=96)
+    await bench.measure(system, {"generate-repeat": case})
+
+
 def rows_against_peers(
-    name: str, work: str, multiples: tuple[int | None, ...], results: Results
+    name: str, work: str, multiples: dict[str, float | None], results: Results
 ) -> list[Row]:
     return [
         compare(
@@ -46,7 +54,17 @@ def rows_against_peers(
             results.find(name),
             results.find(name, peer),
         )
-        for peer, times in zip(PEERS, multiples, strict=True)
+        for peer, times in multiples.items()
+    ]
+
+
+def repeating_rows(results: Results) -> list[Row]:
+    work = "One stream that corrects a passage of 128 tokens, 96 out"
+    [row] = rows_against_peers("generate-repeat", work, {MERGED: 2}, results)
+    share = ours.repeated_share if (ours := results.find("generate-repeat")) else 0.0
+    void = "" if share > LEAST_REPEATED_SHARE else "the answers do not mostly repeat their prompts"
+    return [
+        replace(row, measured=f"{row.measured}; {share:.0%} repeats the prompt", spoiled=row.spoiled or void)
     ]
 
 
@@ -112,23 +130,43 @@ STREAMS = Scenario(
     name="generate",
     about="16 streams on 16 adapters, then Poisson arrivals at half that rate",
     measure=measure_streams,
-    rows=partial(rows_against_peers, "generate", "16 streams, 16 adapters, 32 tokens in, 64 out", (3, 3, 2)),
+    rows=partial(
+        rows_against_peers,
+        "generate",
+        "16 streams, 16 adapters, 32 tokens in, 64 out",
+        {"peft": 3, "peft-tuned": 3, "llama.cpp": 2, MERGED: 1.5},
+    ),
     bases=("decoder",),
-    peers=PEERS,
+    peers=(*PEERS, MERGED),
 )
 ONE_STREAM = Scenario(
     name="generate-one",
     about="one stream",
     measure=measure_one_stream,
-    rows=partial(rows_against_peers, "generate-one", "One stream, 32 tokens in, 64 out", (2, 2, None)),
+    rows=partial(
+        rows_against_peers,
+        "generate-one",
+        "One stream, 32 tokens in, 64 out",
+        {"peft": 2, "peft-tuned": 2, "llama.cpp": None, MERGED: 1.1},
+    ),
     bases=("decoder",),
-    peers=PEERS,
+    peers=(*PEERS, MERGED),
+)
+REPEATING = Scenario(
+    name="generate-repeat",
+    about="one stream whose answer mostly repeats its prompt",
+    measure=measure_repeating,
+    rows=repeating_rows,
+    bases=("decoder",),
+    peers=(MERGED,),
 )
 LONG_PROMPTS = Scenario(
     name="generate-long",
     about="prompts of 100 to 500 tokens",
     measure=measure_long_prompts,
-    rows=partial(rows_against_peers, "generate-long", "4 streams, 100 to 500 tokens in, 64 out", (None,) * 3),
+    rows=partial(
+        rows_against_peers, "generate-long", "4 streams, 100 to 500 tokens in, 64 out", dict.fromkeys(PEERS)
+    ),
     bases=("decoder",),
     peers=PEERS,
 )

@@ -15,16 +15,10 @@ async def measure(bench: Bench, system: System) -> None:
 
 def rows(results: Results) -> list[Row]:
     work, ours = "t5-small, 64 streams, 16 adapters, 32 tokens in, 24 out", results.find("translate")
+    targets = [(peer, f"2× {peer}, adapter by adapter", 2) for peer in PEFT_PEERS]
     return [
-        compare(
-            work,
-            f"2× {peer}, adapter by adapter",
-            Target("at least", 2),
-            "tokens/s",
-            ours,
-            results.find("translate", peer),
-        )
-        for peer in PEFT_PEERS
+        compare(work, text, Target("at least", times), "tokens/s", ours, results.find("translate", peer))
+        for peer, text, times in [*targets, ("ctranslate2", "1× ctranslate2", 1)]
     ]
 
 
@@ -34,5 +28,5 @@ TRANSLATION = Scenario(
     measure=measure,
     rows=rows,
     bases=("t5",),
-    peers=PEFT_PEERS,
+    peers=(*PEFT_PEERS, "ctranslate2"),
 )

@@ -8,6 +8,17 @@ from loadtests.adapters import Classifiers, Writers
 from loadtests.processes import ServerProcess
 
 Protocol = Literal["rest", "grpc"]
+# "latency": one batch at a time, on all cores. "throughput": batches side by side, each on its own cores.
+Mode = Literal["latency", "throughput"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    mode: Mode
+    batch: int
+
+    def __str__(self) -> str:
+        return f"{self.mode} mode, batches of {self.batch}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,12 @@ Writer = Callable[[Prompt], Awaitable[list[tuple[float, int]]]]
 class System:
     name: str
     process: ServerProcess | None = None  # None if it runs inside the load generator
+    merged = False  # whether it serves one merged model, whatever adapter a request names
+    setting: Setting | None = None  # one of `settings`; it applies from the next batch
+
+    def settings(self, in_flight: int) -> list[Setting]:
+        """Those worth trying for such a load. The fastest is measured."""
+        return []
 
     async def classifier(self, family: Classifiers, adapters: int, protocol: Protocol) -> Classifier:
         """Makes the family's first `adapters` available."""

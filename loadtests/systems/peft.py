@@ -22,9 +22,13 @@ class Batcher(Generic[Request, Answer]):
     """Runs whatever is waiting, a batch at a time, with no timer. It blocks the loop while it computes."""
 
     def __init__(
-        self, answer: Callable[[list[Request]], list[Answer]], length: Callable[[Request], int] | None
+        self,
+        answer: Callable[[list[Request]], list[Answer]],
+        length: Callable[[Request], int] | None,
+        size: int | None = BATCH,
     ) -> None:
         self.answer = answer
+        self.size = size  # of a batch; None for all that are waiting
         self.length = length  # if given, waiting requests are sorted by it, so that batches need less padding
         self.waiting: list[tuple[Request, asyncio.Future[Answer]]] = []
         self.worker: asyncio.Task[None] | None = None
@@ -41,8 +45,9 @@ class Batcher(Generic[Request, Answer]):
             taken, self.waiting = self.waiting, []
             if length := self.length:
                 taken.sort(key=lambda item: length(item[0]))
-            for start in range(0, len(taken), BATCH):
-                if batch := [item for item in taken[start : start + BATCH] if not item[1].cancelled()]:
+            size = self.size or len(taken)
+            for start in range(0, len(taken), size):
+                if batch := [item for item in taken[start : start + size] if not item[1].cancelled()]:
                     self._run(batch)
                 for _ in range(3):  # turns of the loop for callers to take their answers and send again
                     await asyncio.sleep(0)

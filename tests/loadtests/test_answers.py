@@ -62,3 +62,17 @@ def test_generated_classifiers_differ_in_every_tensor_and_keep_the_originals_fun
     head = "base_model.model.classifier.weight"
     for row, label in enumerate(family.labels):
         np.testing.assert_array_equal(second[head][row], original[head][family.original_rows(1)[label]])
+
+
+def test_only_runs_of_the_prompt_count_as_repeated() -> None:
+    prompt = [1, 2, 3, 4, 5, 6, 7]
+    assert answers.repeated_tokens(prompt, [9, 2, 3, 4, 5, 6, 9, 1, 2, 3]) == 5
+    assert answers.repeated_tokens(prompt, prompt[::-1]) == 0
+
+
+def test_a_reference_is_scored_through_the_first_token_that_was_not_chosen() -> None:
+    steps = [(1, {1: -0.1}), (7, {7: -0.6, 2: -0.9}), (3, {3: -0.2})]
+    assert answers.reference_logprobs([1, 2, 3], steps) == [-0.1, -0.9]
+    assert answers.reference_logprobs([1, 7, 3], steps) == [-0.1, -0.6, -0.2]
+    with pytest.raises(ValueError, match="token 5"):
+        answers.reference_logprobs([1, 5], steps)

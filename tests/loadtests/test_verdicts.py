@@ -11,7 +11,7 @@ import pytest
 from loadtests import arrivals
 from loadtests.adapters import BERT, EXAMPLES, Classifiers
 from loadtests.materials import Question
-from loadtests.results import Target, compare
+from loadtests.results import Figure, Target, against_fastest, compare
 from loadtests.stats import Run, Sample, Summary, summarize
 from loadtests.systems.peft import Batcher
 from loadtests.workloads import Case, Classification
@@ -33,6 +33,27 @@ def summary_of(right: int, wrong: int = 0) -> Summary:
 )
 def test_verdicts(ours: Summary, peer: Summary | None, verdict: str) -> None:
     assert compare("work", "3×", Target("at least", 3), "requests/s", ours, peer).verdict == verdict
+
+
+def taking(seconds: float, outcome: Any = "ok") -> Summary:
+    return summarize([Run(0, [Sample(0, seconds), Sample(0, seconds, outcome)])])
+
+
+@pytest.mark.parametrize("figure", ["requests/s", "ms"])
+@pytest.mark.parametrize(
+    ("first", "second", "ratio", "verdict"),
+    [
+        (taking(3), taking(4), 3, "met"),
+        (taking(4), taking(1.5), 1.5, "missed"),
+        (taking(4), None, None, "not measured"),
+        (taking(3), taking(9, "wrong"), 3, "void: 1 wrong, failed or refused"),
+    ],
+)
+def test_the_faster_peer_sets_the_verdict(
+    figure: Figure, first: Summary, second: Summary | None, ratio: float | None, verdict: str
+) -> None:
+    row = against_fastest("work", 2, figure, taking(1), [("first", first), ("second", second)])
+    assert (row.ratio, row.verdict) == (pytest.approx(ratio), verdict)
 
 
 @pytest.mark.parametrize(("misrouted_by", "least_wrong", "most_wrong"), [(0, 0, 0), (1, 180, 200)])
