@@ -172,9 +172,10 @@ class Editors(Writers):
     spread = 0.02
 
     def prompt(self, passage: str, tokenizer: Any) -> str:
-        request = f"Correct the spelling of this text. Reply with the whole corrected text.\n\n{passage}"
+        """The answer's first word is given. Without it, a small model often declines."""
+        request = f"Text: {passage}\n\nRepeat the text above word for word, with its spelling corrected."
         chat = [{"role": "user", "content": request}]
-        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + "Text:"
 
 
 class Translators(Writers):

@@ -1,5 +1,6 @@
 """What ONNX Runtime and OpenVINO share: one merged BERT, in the load generator, in length-sorted batches."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from loadtests.adapters import Classifiers
 from loadtests.merging import merge
@@ -29,8 +31,16 @@ def padded(texts: Sequence[Sequence[int]]) -> Inputs:
     return dict(zip(INPUTS, (ids, mask, types), strict=True))
 
 
+def plain_attention(
+    _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, **__: Any
+) -> tuple[torch.Tensor, None]:
+    """It divides by the scale. transformers multiplies, which ONNX Runtime's optimizer takes for the mask."""
+    scores = query @ key.transpose(2, 3) / math.sqrt(key.shape[-1]) + mask
+    return (scores.softmax(-1) @ value).transpose(1, 2), None
+
+
 class Exported(torch.nn.Module):
-    """Makes the additive mask as both runtimes' attention fusions expect to find it."""
+    """Makes the additive mask as ONNX Runtime's optimizer expects to find it."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -44,14 +54,15 @@ class Exported(torch.nn.Module):
 def export_onnx(family: Classifiers, path: Path) -> Path:
     """The merged model in float32, for any batch and length."""
     model = merge(family, "SequenceClassification", tuple(family.labels))
-    model.set_attn_implementation("eager")
+    transformers.AttentionInterface.register("plain", plain_attention)
+    model.set_attn_implementation("plain")
     example = tuple(map(torch.tensor, padded([[1] * 8, [1] * 5]).values()))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             Exported(model).eval(),
             example,
             path,
-            input_names=INPUTS,
+            input_names=list(INPUTS),
             output_names=["logits"],
             dynamic_axes={name: {0: "texts", 1: "tokens"} for name in INPUTS} | {"logits": {0: "texts"}},
             opset_version=17,

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from loadtests.adapters import Classifiers
+from loadtests.adapters import Classifiers, checkpoint, read_json
 from loadtests.hardware import physical_cores
 from loadtests.merging import converted
 from loadtests.options import Options
@@ -33,9 +33,12 @@ def convert(family: Classifiers, folder: Path, scratch: Path) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    optimized = optimize_model(str(export_onnx(family, scratch / "fp32.onnx")), "bert")
-    if not optimized.is_fully_optimized():
-        raise RuntimeError(f"ONNX Runtime fused only {optimized.get_fused_operator_statistics()}.")
+    config = read_json(checkpoint(family.model) / "config.json")
+    exported = str(export_onnx(family, scratch / "fp32.onnx"))
+    optimized = optimize_model(exported, "bert", config["num_attention_heads"], config["hidden_size"])
+    fused = optimized.get_fused_operator_statistics()
+    if not fused["Attention"] == fused["BiasGelu"] == config["num_hidden_layers"]:
+        raise RuntimeError(f"ONNX Runtime left layers unfused, which would slow it: {fused}.")
     optimized.save_model_to_file(str(scratch / "fused.onnx"))
     quantize_dynamic(
         scratch / "fused.onnx",
