@@ -43,6 +43,11 @@ class Bench:
         gc.unfreeze()
         return run
 
+    async def warm_up(self, workload: Workload) -> None:
+        # A wave of generations lasts seconds, and the first uses have already run its code.
+        if workload.case.task == "classify":
+            await workload.run(self.options.warm_up)
+
     async def tune(self, system: System, name: str, workload: Workload) -> None:
         """Leaves the system on its fastest setting. The best few get a second, longer trial."""
         settings = system.settings(workload.case.in_flight)
@@ -50,7 +55,7 @@ class Bench:
         for seconds in (self.options.seconds / 4, self.options.seconds) if len(settings) > 1 else ():
             for setting in settings:
                 system.setting = setting
-                await workload.run(self.options.warm_up / 2)
+                await self.warm_up(workload)
                 run = await self.timed(system, workload.run(seconds))
                 rates[setting] = summarize([run]).requests_per_second
             settings = sorted(settings, key=rates.__getitem__, reverse=True)[:FINALISTS]
@@ -67,9 +72,7 @@ class Bench:
         ready = {name: await self.ready(system, case) for name, case in cases.items()}
         for name, workload in ready.items():
             await self.tune(system, name, workload)
-            # A wave of generations lasts seconds, and the first uses have already run its code.
-            if workload.case.task == "classify":
-                await workload.run(self.options.warm_up)
+            await self.warm_up(workload)
         runs: dict[str, list[Run]] = {name: [] for name in cases}
         allowance = 2 * self.options.repeats * self.options.seconds
         for _ in range(repeats or self.options.repeats):

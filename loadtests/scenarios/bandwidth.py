@@ -10,7 +10,8 @@ from loadtests.scenarios.base import Scenario
 from loadtests.scenarios.generation import measure_one_stream
 from loadtests.systems.loramux import Tenant
 
-BYTES_A_WEIGHT = {"none": 4, "int8": 1, "nf4": 0.5}  # Scales are left out, so the share errs low.
+# The share errs low: this leaves out the scales, and that NF4 keeps the head unquantized.
+BYTES_A_WEIGHT = {"none": 4, "int8": 1, "nf4": 0.5}
 
 
 def matrix_weights(model: str) -> int:
