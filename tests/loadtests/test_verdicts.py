@@ -11,7 +11,9 @@ import pytest
 from loadtests import arrivals
 from loadtests.adapters import BERT, EXAMPLES, Classifiers
 from loadtests.materials import Question
-from loadtests.results import Figure, Target, against_fastest, compare
+from loadtests.results import LORAMUX, Figure, Measurement, Results, Target, against_fastest, compare
+from loadtests.scenarios import SCENARIOS
+from loadtests.scenarios.base import EXTRA_PEERS
 from loadtests.stats import Run, Sample, Summary, summarize
 from loadtests.systems.peft import Batcher
 from loadtests.workloads import Case, Classification
@@ -88,3 +90,20 @@ def test_peft_is_given_full_batches() -> None:
 
     asyncio.run(main())
     assert sizes == [32] * 10
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["classify", "classify-one", "classify-long", "generate", "generate-one", "generate-repeat", "translate"],
+)
+def test_a_scenario_sets_a_target_against_each_of_its_merged_peers(name: str) -> None:
+    def summary(seconds: float) -> Summary:
+        return summarize([Run(0, [Sample(0, seconds, token_times=[seconds], repeated_tokens=1)])])
+
+    scenario = SCENARIOS[name]
+    loads = ["classify/rest", "classify/grpc"] if name == "classify" else [name]
+    peers = set(scenario.peers) & {*EXTRA_PEERS, "llama.cpp-merged"}
+    results = Results("", [Measurement(load, LORAMUX, None, summary(1)) for load in loads])
+    results.measurements += [Measurement(loads[0], peer, None, summary(4)) for peer in peers]
+    measured = [(row.ratio, row.verdict) for row in scenario.rows(results) if row.ratio]
+    assert measured == [(pytest.approx(4), "met")] * len(loads)
