@@ -11,7 +11,9 @@ import pytest
 from loadtests import arrivals
 from loadtests.adapters import BERT, EXAMPLES, Classifiers
 from loadtests.materials import Question
-from loadtests.results import Target, compare
+from loadtests.results import LORAMUX, Figure, Measurement, Results, Target, against_fastest, compare
+from loadtests.scenarios import SCENARIOS
+from loadtests.scenarios.base import EXTRA_PEERS
 from loadtests.stats import Run, Sample, Summary, summarize
 from loadtests.systems.peft import Batcher
 from loadtests.workloads import Case, Classification
@@ -33,6 +35,27 @@ def summary_of(right: int, wrong: int = 0) -> Summary:
 )
 def test_verdicts(ours: Summary, peer: Summary | None, verdict: str) -> None:
     assert compare("work", "3×", Target("at least", 3), "requests/s", ours, peer).verdict == verdict
+
+
+def taking(seconds: float, outcome: Any = "ok") -> Summary:
+    return summarize([Run(0, [Sample(0, seconds), Sample(0, seconds, outcome)])])
+
+
+@pytest.mark.parametrize("figure", ["requests/s", "ms"])
+@pytest.mark.parametrize(
+    ("first", "second", "ratio", "verdict"),
+    [
+        (taking(3), taking(4), 3, "met"),
+        (taking(4), taking(1.5), 1.5, "missed"),
+        (taking(4), None, None, "not measured"),
+        (taking(3), taking(9, "wrong"), 3, "void: 1 wrong, failed or refused"),
+    ],
+)
+def test_the_faster_peer_sets_the_verdict(
+    figure: Figure, first: Summary, second: Summary | None, ratio: float | None, verdict: str
+) -> None:
+    row = against_fastest("work", 2, figure, taking(1), [("first", first), ("second", second)])
+    assert (row.ratio, row.verdict) == (pytest.approx(ratio), verdict)
 
 
 @pytest.mark.parametrize(("misrouted_by", "least_wrong", "most_wrong"), [(0, 0, 0), (1, 180, 200)])
@@ -67,3 +90,20 @@ def test_peft_is_given_full_batches() -> None:
 
     asyncio.run(main())
     assert sizes == [32] * 10
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["classify", "classify-one", "classify-long", "generate", "generate-one", "generate-repeat", "translate"],
+)
+def test_a_scenario_sets_a_target_against_each_of_its_merged_peers(name: str) -> None:
+    def summary(seconds: float) -> Summary:
+        return summarize([Run(0, [Sample(0, seconds, token_times=[seconds], repeated_tokens=1)])])
+
+    scenario = SCENARIOS[name]
+    loads = ["classify/rest", "classify/grpc"] if name == "classify" else [name]
+    peers = set(scenario.peers) & {*EXTRA_PEERS, "llama.cpp-merged"}
+    results = Results("", [Measurement(load, LORAMUX, None, summary(1)) for load in loads])
+    results.measurements += [Measurement(loads[0], peer, None, summary(4)) for peer in peers]
+    measured = [(row.ratio, row.verdict) for row in scenario.rows(results) if row.ratio]
+    assert measured == [(pytest.approx(4), "met")] * len(loads)
