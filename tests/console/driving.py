@@ -1,5 +1,6 @@
 """Uses the console as a person would, and reads what it shows."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +53,15 @@ def answer(tenant: Tenant, model: str, task: str, inputs: Any, **parameters: Any
     return response.json()
 
 
+def traffic_of(tenant: Tenant, name: str = "intent") -> dict[str, int]:
+    return tenant.http.get(f"/v1/adapters/{name}").json()["traffic"]
+
+
+def set_traffic(tenant: Tenant, weights: dict[int, int], **more: Any) -> None:
+    response = tenant.http.put("/v1/adapters/intent/traffic", json={"weights": weights, **more})
+    assert response.is_success, response.text
+
+
 def as_bars(rows: list[dict], label: str = "label") -> list[list]:
     return [
         [row[label], pytest.approx(row["score"], abs=6e-4), pytest.approx(row["score"], abs=0.01)]
@@ -83,7 +93,7 @@ class Console:
         return self
 
     def __exit__(self, *_: object) -> None:
-        injected = self.page.locator("main :is(b, i, img, script)").count()
+        injected = self.page.locator(":is(main, .owner, .announcements) :is(b, i, img, script)").count()
         for event, listener in self._listeners.items():
             self.page.remove_listener(event, listener)
         self.page.unroute_all()
@@ -135,6 +145,35 @@ class Console:
     @property
     def alert(self) -> Any:
         return self.page.get_by_role("alert")
+
+    def answer_next_dialog(self, accept: bool = True, typed: str | None = None) -> list[str]:
+        """The list gets the dialog's text."""
+        asked = []
+
+        def reply(dialog: Any) -> None:
+            asked.append(dialog.message)
+            dialog.accept(typed) if accept else dialog.dismiss()
+
+        self.page.once("dialog", reply)
+        return asked
+
+    def fail_reads(self, pattern: str) -> None:
+        """From now on, a GET whose address holds `pattern` cannot reach the server."""
+        self.page.route(
+            re.compile(pattern),
+            lambda route: route.abort() if route.request.method == "GET" else route.fallback(),
+        )
+
+    def rows(self, label: str) -> list[list[str]]:
+        """A table's cells."""
+        rows = self.field(label).locator("tbody tr")
+        return rows.evaluate_all("rows => rows.map(row => Array.from(row.cells, cell => cell.textContent))")
+
+    def fits_a_phone(self) -> bool:
+        self.page.set_viewport_size({"width": 320, "height": 640})
+        width = self.page.evaluate("document.documentElement.scrollWidth")
+        self.page.set_viewport_size(DESKTOP)
+        return width <= 320
 
     def run(self) -> Any:
         """The panes, once they have their answers."""

@@ -4,11 +4,7 @@ import re
 import shutil
 import zipfile
 
-from tests.console.driving import LABELS, expect
-
-
-def traffic_of(tenant, name="intent"):
-    return tenant.http.get(f"/v1/adapters/{name}").json()["traffic"]
+from tests.console.driving import LABELS, expect, set_traffic, traffic_of
 
 
 def test_a_dropped_training_folder_is_uploaded_and_its_notices_are_shown(visit, tenant, folders, tmp_path):
@@ -24,7 +20,7 @@ def test_a_dropped_training_folder_is_uploaded_and_its_notices_are_shown(visit, 
     console.field("Name").fill("intent")
     console.button("Upload").click()
 
-    expect(console.page.locator(".outcome")).to_contain_text("intent@1 is uploaded.")
+    expect(console.page.locator(".outcome")).to_contain_text("intent@1 is uploaded. Traffic is now @1 100%.")
     expect(console.page.locator(".adapters li")).to_contain_text("1 version on bert")
     same = tenant.try_upload("intent", "bert", folders["unlabelled"])
     assert same.status_code == 200
@@ -32,6 +28,9 @@ def test_a_dropped_training_folder_is_uploaded_and_its_notices_are_shown(visit, 
     assert notices
     assert console.field("Notices").locator("li").all_text_contents() == notices
 
+    console.drop(folder)
+    expect(console.field("Name")).to_have_value("my-run-")
+    console.field("Name").fill("intent")
     console.page.get_by_text("Task and label names").click()
     console.field("Labels, one a line").fill("\n".join(LABELS))
     console.button("Upload").click()
@@ -87,7 +86,7 @@ def test_a_canary_from_upload_to_rollback_and_deletion(visit, tenant, folders):
     expect(console.run().locator("h2")).to_have_text(["intent@1", "intent@2"])
     page.go_back()
 
-    console.button("Roll back").click()
+    console.button("Roll back to @1 100%").click()
     expect(page.locator(".history li").first).to_contain_text("Rolled back @1 100%")
     assert traffic_of(tenant) == {"1": 100}
 
@@ -126,6 +125,70 @@ def test_three_versions_share_traffic_and_anothers_change_is_not_overwritten(vis
     assert traffic_of(tenant) == {"1": 50, "2": 30, "3": 20}
 
 
+def test_a_folder_that_holds_a_zip_is_uploaded_and_the_form_is_cleared(visit, tenant, folders, tmp_path):
+    folder = tmp_path / "download"
+    shutil.make_archive(str(folder / "model"), "zip", folders["unlabelled"])
+    (folder / ".DS_Store").write_bytes(b"\0")
+    console = visit("adapters", tenant.key)
+    console.page.locator("input[webkitdirectory]").set_input_files(folder)
+    console.field("Name").fill("intent")
+    console.field("Traffic it takes").select_option("All")
+    console.page.get_by_text("Task and label names").click()
+    console.field("Task").select_option("text-classification")
+    console.field("Labels, one a line").fill("\n".join(LABELS))
+    console.button("Upload").click()
+    expect(console.link("intent@1")).to_be_visible()
+    for label in ("Name", "Traffic it takes", "Task", "Labels, one a line"):
+        expect(console.field(label)).to_have_value("")
+    console.field("Name").fill("other")
+    console.button("Upload").click()
+    expect(console.alert).to_have_text("Drop or choose the adapter's files first.")
+
+
+def test_an_upload_from_a_page_that_is_out_of_date_is_refused(visit, tenant, folders):
+    console = visit("adapters", tenant.key)
+    tenant.upload("intent", "bert", folders["intent"])
+    tenant.upload("intent", "bert", folders["retrained"])
+
+    def upload():
+        console.page.locator("input[multiple]").set_input_files(list(folders["entailment"].iterdir()))
+        console.button("Upload").click()
+
+    console.field("Name").fill("intent")
+    upload()
+    expect(console.alert).to_contain_text("Someone else changed this adapter")
+    console.follow("intent")
+    set_traffic(tenant, {1: 100})
+    upload()
+    expect(console.alert).to_contain_text("Someone else changed this adapter")
+    expect(console.page.locator(".versions .badge")).to_have_text(["No traffic", "100% of traffic"])
+    assert traffic_of(tenant) == {"1": 100}
+
+    console.fail_reads("/history")
+    console.button("Upload").click()
+    outcome = console.field("Upload").locator(".outcome")
+    expect(outcome).to_contain_text("intent@3 is uploaded. Traffic is now @3 100%.")
+    expect(outcome).to_contain_text("could not be refreshed")
+    expect(console.alert).to_have_count(0)
+
+
+def test_an_uploads_result_is_shown_after_leaving_its_view(visit, tenant, tmp_path):
+    (tmp_path / "model.safetensors").write_text("{}")
+    (tmp_path / "config.json").write_text("{}")
+    held = []
+    console = visit("adapters", tenant.key)
+    console.page.route("**/versions?*", lambda route: held.append(route))
+    console.page.locator("input[webkitdirectory]").set_input_files(tmp_path)
+    console.field("Name").fill("merged")
+    console.button("Upload").click()
+    console.follow("Key")
+    held[0].continue_()
+    expect(console.field("Results")).to_contain_text("merged was not uploaded.")
+    expect(console.alert).to_contain_text("belongs to a full or merged model")
+    console.button("Dismiss").click()
+    expect(console.alert).to_have_count(0)
+
+
 def test_another_base_is_allowed_for_one_upload_only(visit, tenant, folders):
     queries = []
 
@@ -135,9 +198,9 @@ def test_another_base_is_allowed_for_one_upload_only(visit, tenant, folders):
 
     console = visit("adapters", tenant.key)
     console.page.route("**/versions?*", record)
-    console.page.locator("input[webkitdirectory]").set_input_files(folders["intent"])
     console.page.get_by_label("allow_other_base").check()
     for outcome in ("is uploaded", "already has this content"):
+        console.page.locator("input[webkitdirectory]").set_input_files(folders["intent"])
         console.button("Upload").click()
         expect(console.page.locator(".outcome")).to_contain_text(outcome)
     assert queries == ["base=bert&allow_other_base=true", "base=bert"]

@@ -5,7 +5,7 @@ from tests.console.driving import AWKWARD, expect
 
 def test_it_asks_for_a_key_until_it_has_a_good_one(visit, tenant):
     console = visit("adapters")
-    expect(console.page.get_by_text("This server needs a tenant's key.")).to_be_visible()
+    expect(console.page.get_by_text("This server needs a tenant's key, or the admin key.")).to_be_visible()
     expect(console.field("API key")).to_be_focused()
     console.page.keyboard.type("wrong\n")
     expect(console.alert).to_have_text("The key is not known. It may have been deleted.")
@@ -19,7 +19,7 @@ def test_it_asks_for_a_key_until_it_has_a_good_one(visit, tenant):
 
     console.follow("Key")
     console.button("Forget the key").click()
-    expect(console.page.get_by_text("This server needs a tenant's key.")).to_be_visible()
+    expect(console.page.get_by_text("This server needs a tenant's key, or the admin key.")).to_be_visible()
     assert console.page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
@@ -28,10 +28,24 @@ def test_a_key_gets_what_its_scopes_allow(visit, server, stocked):
     console = visit("try/text-classification", key)
     assert console.field("Model").locator("option").all_text_contents() == ["entailment", "intent"]
     expect(console.run().locator(".bars li")).to_have_count(3)
-    console.link("Adapters").click()
-    expect(console.alert).to_contain_text("This key lacks the manage scope.")
+    expect(console.field("Views").get_by_role("link")).to_have_text(["Try", "Attention", "Key"])
+    expect(visit("adapters", key).alert).to_contain_text("This key lacks the manage scope.")
 
-    expect(visit("", server.admin_key).alert).to_contain_text("The admin key only manages tenants.")
+
+def test_the_tenant_is_named_and_the_first_view_is_one_that_the_key_can_use(visit, server, stocked):
+    key = server.admin.post(f"/v1/tenants/{stocked.name}/keys", json={"scopes": ["manage"]}).json()["key"]
+    console = visit("try")
+    for secret, owner, views in [
+        (key, f"Tenant {stocked.name}", ["Adapters", "Usage", "Key"]),
+        (server.admin_key, "Admin key", ["Tenants", "Usage", "Key"]),
+    ]:
+        console.field("API key").fill(secret)
+        console.button("Use this key").click()
+        expect(console.page.locator("h1")).to_have_text(views[0])
+        expect(console.page.locator(".owner")).to_have_text(owner)
+        expect(console.field("Views").get_by_role("link")).to_have_text(views)
+        console.follow("Key")
+    expect(visit("", key).page.locator("h1")).to_have_text("Adapters")
 
 
 def test_a_view_that_could_not_load_can_be_tried_again(visit, tenant):
@@ -69,7 +83,7 @@ def test_each_view_fits_a_small_phone_in_the_dark(visit, stocked):
     page.emulate_media(color_scheme="dark")
     console.field("Text").fill(AWKWARD + "x" * 200)
     console.run()
-    for step in [(), ("Attention",), ("Adapters",), ("intent",), ("Key",)]:
+    for step in [(), ("Attention",), ("Adapters",), ("intent",), ("Usage",), ("Key",)]:
         if step:
             console.follow(*step)
         assert page.evaluate("document.documentElement.scrollWidth") <= 320, step

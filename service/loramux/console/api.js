@@ -38,13 +38,18 @@ export async function send(path, { method = "GET", body, headers, signal } = {})
   return response;
 }
 
+/** The headers that have a change refused unless the adapter is at `revision`. 0 is no adapter. */
+export function ifMatch(revision) {
+  return { "If-Match": `"${revision}"` };
+}
+
 export async function get(path) {
   return (await send(path)).json();
 }
 
-export async function getEveryPage(path) {
+export async function getEveryPage(path, parameters) {
   const items = [];
-  const query = new URLSearchParams({ page_size: 1000 });
+  const query = new URLSearchParams({ ...parameters, page_size: 1000 });
   for (;;) {
     const page = await get(`${path}?${query}`);
     items.push(...page.items);
@@ -84,12 +89,12 @@ export async function* events(response) {
 }
 
 /** Posts a form and gives `{status, body}`. `fetch` cannot report how much has been sent. */
-export function postForm(path, parts, onProgress) {
+export function postForm(path, parts, headers, onProgress) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     request.open("POST", path);
     request.responseType = "json";
-    for (const [name, value] of Object.entries(authorization())) request.setRequestHeader(name, value);
+    for (const header of Object.entries({ ...authorization(), ...headers })) request.setRequestHeader(...header);
     request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     request.onerror = () =>
       reject(new ApiError("The upload broke off. Check that the server is running, and choose the files again."));

@@ -4,8 +4,8 @@ import { el } from "./dom.js";
 import { hasKey, setKey } from "./key.js";
 import { button, failure, field, form, heading } from "./widgets.js";
 
-/** `refusal` is the 401 that led here, if one did. */
-export function keyView(done, refusal) {
+/** `me` is whose key is in use, if that is known. `refusal` is the 401 that led here, if one did. */
+export function keyView(done, { me, refusal }) {
   const input = el("input", {
     type: "password",
     required: true,
@@ -19,7 +19,9 @@ export function keyView(done, refusal) {
     done();
   };
   let summary = hasKey() ? "A key is in use." : "No key is in use. A server without an admin key needs none.";
-  if (refusal) summary = "This server needs a tenant's key.";
+  if (me?.tenant === null) summary = "The admin key is in use.";
+  else if (me?.key_id) summary = `In use: ${me.key_name || me.key_id} of ${me.tenant}, for ${me.scopes.join(" and ")}.`;
+  if (refusal) summary = "This server needs a tenant's key, or the admin key.";
   return el(
     "div",
     { class: "stack narrow" },

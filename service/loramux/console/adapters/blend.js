@@ -2,12 +2,11 @@
 
 import { send } from "../api.js";
 import { el, fill } from "../dom.js";
-import { button, failure, field, form, note, options, wideField } from "../widgets.js";
-import { notices } from "./format.js";
-import { activationSelect, nameInput } from "./upload.js";
+import { button, failure, field, form, nameInput, note, options, wideField } from "../widgets.js";
+import { activationSelect, addVersion } from "./adding.js";
 
 /** Gives the form, and `offer`, which sets the adapters to choose from. The form is hidden while none is LoRA. */
-export function blendForm({ onBlended }) {
+export function blendForm(destination) {
   const name = nameInput();
   const activate = activationSelect();
   const list = el("div", { class: "stack" });
@@ -48,19 +47,14 @@ export function blendForm({ onBlended }) {
     }
     const query = activate.value && `?activate=${activate.value}`;
     fill(outcome, note("The server is blending them…"));
+    const post = async (headers) => {
+      const path = `v1/adapters/${name.value}/blends${query}`;
+      const response = await send(path, { method: "POST", body: { sources }, headers });
+      return { status: response.status, body: await response.json() };
+    };
     sending = true;
-    try {
-      const response = await send(`v1/adapters/${name.value}/blends${query}`, { method: "POST", body: { sources } });
-      const made = await response.json();
-      await onBlended();
-      const link = el("a", { href: `#/adapters/${made.name}` }, `${made.name}@${made.version}`);
-      const ending = response.status === 201 ? " is blended." : " already has this content.";
-      fill(outcome, el("p", { class: "message" }, link, ending), notices(made.notices));
-    } catch (error) {
-      fill(outcome, failure(error));
-    } finally {
-      sending = false;
-    }
+    await addVersion(name.value, "blended", post, outcome, destination);
+    sending = false;
   }
 
   const element = form(

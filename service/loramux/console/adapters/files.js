@@ -2,6 +2,9 @@
 
 const CONFIG = "adapter_config.json";
 const WEIGHTS = /^adapter_model\.(safetensors|bin)$/;
+const ARCHIVE = /\.(zip|tgz|tar(\.\w+)?)$/i;
+// What systems leave in a folder, and what people put beside an archive.
+const CLUTTER = /(^|\/)(\.|__MACOSX\/)|(^|\/)(Thumbs\.db|desktop\.ini|README[^/]*|LICENSE[^/]*)$|\.(md|sha256)$/i;
 const NAMES_SENT = 200;
 
 export function chosenFiles(input) {
@@ -45,7 +48,8 @@ export function filesToSend(files, adapterFileNames) {
   if (folders.every((folder) => folder.startsWith(top)) && own.some(({ file }) => WEIGHTS.test(file.name))) {
     return own;
   }
-  if (files.length === 1) return files; // a folder that holds only an archive
+  const content = files.filter(({ path }) => !CLUTTER.test(path.slice(path.indexOf("/") + 1)));
+  if (content.length === 1 && ARCHIVE.test(content[0].path)) return content; // a folder that holds an archive
   // This is not one adapter. The server can say why from the names alone.
   const isOwn = ({ file }) => adapterFileNames.includes(file.name);
   return [...files.filter(isOwn), ...files.filter((each) => !isOwn(each))]
@@ -59,7 +63,7 @@ export function suggestedName(files) {
   if (files.length > 1 && !path.includes("/")) return "";
   return path
     .split("/")[0]
-    .replace(/\.(zip|tgz|tar(\.\w+)?)$/i, "")
+    .replace(ARCHIVE, "")
     .replace(/[^A-Za-z0-9._-]+/g, "-")
     .replace(/^[._-]+/, "")
     .slice(0, 63);

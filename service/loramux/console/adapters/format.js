@@ -1,22 +1,19 @@
-// How sizes, times, traffic rules, blends, states and notices are shown.
+// How scores, traffic rules, blends, states and notices are shown.
 
 import { el } from "../dom.js";
 import { troubleOf } from "../models.js";
 import { prose } from "../widgets.js";
 
-export function size(bytes) {
-  const units = ["bytes", "kB", "MB", "GB"];
-  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), units.length - 1);
-  return `${(bytes / 1000 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
-}
+export const STALE = { message: "Someone else changed this adapter, so your change was not made. Check it and try again." };
 
-export function time(iso) {
-  const shown = new Date(iso).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-  return el("time", { datetime: iso }, shown);
+export function score(value) {
+  return value.toFixed(3);
 }
 
 export function rule(traffic) {
-  const shares = Object.entries(traffic).map(([version, share]) => `@${version}\u00a0${share}%`);
+  const shares = Object.entries(traffic)
+    .filter(([, share]) => share > 0)
+    .map(([version, share]) => `@${version}\u00a0${share}%`);
   return shares.join(", ") || "no traffic";
 }
 

@@ -2,35 +2,18 @@
 
 import { postForm } from "../api.js";
 import { el, fill } from "../dom.js";
-import { button, counted, failure, field, form, lines, note, options, wideField } from "../widgets.js";
+import { size } from "../format.js";
+import { button, counted, failure, field, form, lines, nameInput, note, options, wideField } from "../widgets.js";
+import { activationSelect, addVersion } from "./adding.js";
 import { chosenFiles, droppedFiles, filesToSend, suggestedName } from "./files.js";
-import { notices, size } from "./format.js";
 
-const ACTIVATION = [
-  ["", "All, unless it is split"],
-  ["false", "None for now"],
-  ["true", "All"],
-];
 const HEAD_TASKS = [["", "As the files say"], "text-classification", "token-classification", "question-answering"];
 
-export function activationSelect() {
-  return el("select", {}, options(ACTIVATION));
-}
-
-export function nameInput(value) {
-  return el("input", {
-    type: "text",
-    required: true,
-    value,
-    pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,62}",
-    title: "Up to 63 letters, digits, dots, hyphens and underscores, starting with a letter or digit.",
-    autocapitalize: "off",
-    spellcheck: "false",
-  });
-}
-
-/** With `adapter`, the form adds a version to it. `onUploaded` gets the new version. */
-export function uploadForm({ bases, server, adapter, onUploaded }) {
+/**
+ * Gives the form, and `forget`, which removes a result that no longer holds.
+ * With `adapter`, the form adds a version to it. `destination` is as for `addVersion`.
+ */
+export function uploadForm({ bases, server, adapter, destination }) {
   const name = nameInput(adapter?.name);
   const base = el("select", {}, options(bases));
   const lastBase = adapter?.versions.at(-1).base;
@@ -43,9 +26,9 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
   const summary = el("p", { class: "chosen", role: "status" });
   let files = [];
   let suggestion = "";
-  let sending = false;
 
   function take(found) {
+    if (fields.disabled) return;
     if (found.length === 0) return fill(outcome, failure({ message: "There are no files in that." }));
     files = filesToSend(found, server.adapter_file_names);
     const bytes = files.reduce((sum, { file }) => sum + file.size, 0);
@@ -59,7 +42,7 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
   }
 
   async function upload() {
-    if (sending) return;
+    if (fields.disabled) return;
     if (files.length === 0) return fill(outcome, failure({ message: "Drop or choose the adapter's files first." }));
     const parts = new FormData();
     for (const { path, file } of files) parts.append("files", file, path);
@@ -70,28 +53,27 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
     const progress = el("progress", { "aria-label": "Upload", value: 0 });
     const stage = note("Sending…");
     fill(outcome, progress, stage);
-    sending = true;
-    try {
-      const { status, body } = await postForm(`v1/adapters/${name.value}/versions?${query}`, parts, (share) => {
+    const post = (headers) =>
+      postForm(`v1/adapters/${name.value}/versions?${query}`, parts, headers, (share) => {
         progress.value = share;
         if (share === 1) stage.textContent = "The server is checking it…";
       });
-      otherBase.checked = false; // it was meant for these files only
-      await onUploaded(body);
-      const link = el("a", { href: `#/adapters/${body.name}` }, `${body.name}@${body.version}`);
-      const ending = status === 201 ? " is uploaded." : " already has this content.";
-      fill(outcome, el("p", { class: "message" }, adapter ? link.textContent : link, ending), notices(body.notices));
-    } catch (error) {
-      fill(outcome, failure(error));
-    } finally {
-      sending = false;
-    }
+    fields.disabled = true;
+    if (await addVersion(name.value, "uploaded", post, outcome, destination)) clear();
+    fields.disabled = false;
   }
 
-  return form(
-    { class: "card stack", "aria-label": "Upload" },
-    upload,
-    el("h2", {}, adapter ? "Upload a new version" : "Upload an adapter"),
+  /** All but the base was meant for those files only. */
+  function clear() {
+    files = [];
+    name.value = name.defaultValue;
+    suggestion = summary.textContent = activate.value = task.value = labels.value = "";
+    otherBase.checked = false;
+  }
+
+  const fields = el(
+    "fieldset",
+    { class: "stack" },
     dropZone(take, (error) => fill(outcome, failure(error)), summary),
     el(
       "div",
@@ -107,9 +89,16 @@ export function uploadForm({ bases, server, adapter, onUploaded }) {
       el("summary", {}, "Task and label names"),
       el("div", { class: "row" }, field("Task", task), field("Labels, one a line", labels)),
     ),
+  );
+  const element = form(
+    { class: "card stack", "aria-label": "Upload" },
+    upload,
+    el("h2", {}, adapter ? "Upload a new version" : "Upload an adapter"),
+    fields,
     el("div", { class: "actions" }, el("button", { class: "primary" }, "Upload")),
     outcome,
   );
+  return { element, forget: () => fields.disabled || fill(outcome) };
 }
 
 function dropZone(take, onFailure, summary) {

@@ -1,41 +1,27 @@
 // The caller's adapters.
 
 import { get, getBases, getEveryPage } from "../api.js";
-import { el, fill } from "../dom.js";
-import { counted, heading, note } from "../widgets.js";
+import { el } from "../dom.js";
+import { counted, heading, searchableList } from "../widgets.js";
 import { blendForm } from "./blend.js";
 import { adapterDetail } from "./detail.js";
 import { rule, stateBadge } from "./format.js";
 import { uploadForm } from "./upload.js";
 
-const ROWS_SHOWN = 100;
-const FILTER_FROM = 10;
-
-export async function adaptersView({ item }) {
+export async function adaptersView({ item, me, signal }) {
   const [bases, server] = await Promise.all([getBases(), get("console/server.json")]);
-  if (item) return adapterDetail(item, { bases, server });
+  if (item) return adapterDetail(item, { bases, server, me, signal });
 
-  const filter = el("input", { type: "search", "aria-label": "Find an adapter", placeholder: "Find", oninput: draw });
-  const list = el("div", { class: "stack" });
-  const blend = blendForm({ onBlended: reload });
+  const revisionOf = (name) => adapters.find((adapter) => adapter.name === name)?.revision ?? 0;
+  const destination = { revisionOf, reload, signal };
+  const list = searchableList({ title: "Your adapters", noun: "adapter", none: "You have no adapters yet.", row });
+  const blend = blendForm(destination);
   let adapters;
 
   async function reload() {
     adapters = await getEveryPage("v1/adapters");
-    filter.hidden = adapters.length < FILTER_FROM;
     blend.offer(adapters);
-    draw();
-  }
-
-  function draw() {
-    const matching = adapters.filter(({ name }) => name.toLowerCase().includes(filter.value.trim().toLowerCase()));
-    fill(
-      list,
-      matching.length > 0
-        ? el("ul", { class: "adapters" }, matching.slice(0, ROWS_SHOWN).map(row))
-        : note(adapters.length ? "No adapter has that in its name." : "You have no adapters yet."),
-      matching.length > ROWS_SHOWN && note(`And ${counted(matching.length - ROWS_SHOWN, "other")}. Find one by name.`),
-    );
+    list.show(adapters);
   }
 
   await reload();
@@ -46,8 +32,8 @@ export async function adaptersView({ item }) {
     el(
       "div",
       { class: "columns" },
-      el("section", { class: "card stack" }, el("header", {}, el("h2", {}, "Your adapters"), filter), list),
-      el("div", { class: "stack" }, uploadForm({ bases, server, onUploaded: reload }), blend.element),
+      list.element,
+      el("div", { class: "stack" }, uploadForm({ bases, server, destination }).element, blend.element),
     ),
   );
 }
