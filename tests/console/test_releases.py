@@ -127,6 +127,9 @@ def test_figures_and_a_guards_rollback_reach_an_open_page(visit, three):
 
     console.page.route("**/history?*", as_the_guards)
     three.http.post("/v1/adapters/intent/rollback").raise_for_status()
+    console.page.evaluate(
+        "document.dispatchEvent(new Event('visibilitychange'))"
+    )  # as on a return to the tab
     expect(console.page.locator(".news")).to_contain_text("out of date. The guard rolled back version 2.")
     expect(console.page.locator(".history li").first).to_contain_text("9 of 20 failed.")
     expect(console.button("Roll back to @1 100%")).to_be_visible()  # It has not changed under the pointer.
@@ -137,7 +140,7 @@ def test_figures_and_a_guards_rollback_reach_an_open_page(visit, three):
 def test_a_gate_from_its_file_to_a_forced_promotion(visit, tenant, folders, tmp_path):
     tenant.upload("intent", "bert", folders["intent"])
     examples = [
-        {"inputs": text, "expected": answer(tenant, "intent", TASK, text)[0]["label"]}
+        {"inputs": text, "expected": answer(tenant, "intent", TASK, text)[0][0]["label"]}
         for text in (AWKWARD, "Hello", "Where is my card?")
     ]
     console = visit("adapters/intent", tenant.key)

@@ -40,7 +40,7 @@ def test_a_tenant_from_creation_to_deletion(visit, server, folders):
     console.button("Copy").click()
     expect(console.button("Copied")).to_be_visible()
     client = server.client(page.evaluate("navigator.clipboard.readText()"))
-    expect(page.locator(".keys li")).to_contain_text(["Never used · Expires", "Created"])
+    expect(page.locator(".keys li")).to_contain_text(["No use recorded · Expires", "Created"])
     [key] = [each for each in server.admin.get(f"/v1/tenants/{name}/keys").json()["items"] if each["name"]]
     assert (key["name"], key["scopes"]) == ("<b>ci</b>", ["infer"])
     assert datetime.fromisoformat(key["expires_at"]) == datetime(2099, 1, 2, 3, 4).astimezone()

@@ -48,7 +48,8 @@ def test_the_chart_and_the_table_show_what_was_used_to_the_tenant_and_the_admin(
     ]
 
     assert [tenant.name, "4"] in [row[:2] for row in visit("usage", server.admin_key).rows("Totals")]
-    console = visit(f"usage?tenant={tenant.name}&adapter=intent&group=version", server.admin_key)
+    page.goto(f"{server.url}/#/usage?tenant={tenant.name}&adapter=intent&group=version")
+    expect(console.link("Show all")).to_be_visible()
     assert [row[:2] for row in console.rows("Totals")] == [
         [f"{tenant.name} / intent@1", "3"],
         ["In all", "3"],

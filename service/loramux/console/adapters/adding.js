@@ -7,7 +7,7 @@ import { failure, notRefreshed, options } from "../widgets.js";
 import { notices, rule, STALE } from "./format.js";
 
 const ACTIVATION = [
-  ["", "All, unless it is held back"],
+  ["", "All, unless held back"],
   ["false", "None for now"],
   ["true", "All"],
 ];

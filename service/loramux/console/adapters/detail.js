@@ -66,11 +66,13 @@ export async function adapterDetail(name, { bases, server, me, signal }) {
     }
   }
 
-  function pollLater() {
+  function pollLater(delay = scoring ? SCORING_POLL_MS : POLL_MS) {
     clearTimeout(timer);
     if (signal.aborted) return;
-    const next = () => (document.hidden || changing || signal.aborted ? Promise.resolve() : poll());
-    timer = setTimeout(() => next().then(pollLater, pollLater), scoring ? SCORING_POLL_MS : POLL_MS);
+    timer = setTimeout(async () => {
+      if (!document.hidden && !changing && !signal.aborted) await poll().catch(() => {}); // the next one may get through
+      pollLater();
+    }, delay);
   }
 
   /** Figures and verdicts are shown as they come. Other changes wait to be asked for, so no button changes unseen. */
@@ -177,7 +179,7 @@ export async function adapterDetail(name, { bases, server, me, signal }) {
   }
 
   function removeGate() {
-    if (!confirm(`Remove the gate of ${name}? Its examples will be erased, and new versions will not be scored.`)) return;
+    if (!confirm(`Remove the gate of ${name}? Its examples will be erased.`)) return;
     change(async () => {
       await sendChange("DELETE", "/gate");
       draw({ ...adapter, gate: null });
@@ -217,6 +219,7 @@ export async function adapterDetail(name, { bases, server, me, signal }) {
   }
 
   await reload();
+  document.addEventListener("visibilitychange", () => pollLater(0), { signal });
   const destination = {
     revisionOf: () => adapter.revision,
     reload: () => reload().finally(() => fill(outcome)),

@@ -13,7 +13,7 @@ export async function readExamples(file) {
   if (rows.length === 0) throw new Error(`\`${file.name}\` has no examples.`);
   return rows.map((row, index) => {
     const lacking = ["inputs", "expected"].find((name) => row?.[name] == null);
-    if (lacking) throw new Error(`Example ${index + 1} has no \`${lacking}\`. For other columns, use the command below.`);
+    if (lacking) throw new Error(`Example ${index + 1} has no \`${lacking}\`. For other names, use the command.`);
     return { inputs: row.inputs, expected: row.expected };
   });
 }

@@ -21,14 +21,13 @@ export function scoreFigure(evaluation) {
 /** `stats` is undefined until it has loaded. */
 export function requestFigures(stats) {
   const { requests, errors, latency, shadow } = stats ?? {};
+  const tail = latency && ["p95", "p99"].map((name) => `${name}\u00a0${duration(latency[name])}`).join(" ");
   const compared = shadow?.compared > 0 && `${number(shadow.agreed)} of ${number(shadow.compared)}`;
   const dropped = shadow?.dropped > 0 && `${number(shadow.dropped)}\u00a0dropped`;
   return [
     figure("Requests", stats ? number(requests) : NONE),
-    requests ? figure("Errors", percent(errors / requests), counted(errors, "request")) : figure("Errors", NONE),
-    latency?.p50 == null
-      ? figure("Median latency", NONE)
-      : figure("Median latency", duration(latency.p50), `p95\u00a0${duration(latency.p95)} p99\u00a0${duration(latency.p99)}`),
+    figure("Errors", requests ? percent(errors / requests) : NONE, errors > 0 && counted(errors, "request")),
+    figure("Median latency", latency ? duration(latency.p50) : NONE, tail),
     figure(
       "Agreement",
       compared ? percent(shadow.agreed / shadow.compared) : NONE,
@@ -55,9 +54,9 @@ export function verdictDetails(evaluation) {
     const progress = el("progress", { "aria-label": "Scoring", max: total, value: scored });
     return [progress, note(`Scored ${number(scored)} of ${number(total)}.`)];
   }
-  const columns = live_version === null ? 3 : 4;
+  const headings = ["Input", "Expected", "This version", live_version && `@${live_version}`].filter(Boolean);
   const rows = regressions.map(({ inputs, expected, answer, live_answer }) =>
-    [inputs, expected, answer, live_answer].slice(0, columns).map((text) => el("bdi", {}, text)),
+    [inputs, expected, answer, live_answer].slice(0, headings.length).map((text) => el("bdi", {}, text)),
   );
   return [
     reason && el("p", { class: state === "failed" ? "message failure" : "note" }, prose(reason)),
@@ -66,7 +65,7 @@ export function verdictDetails(evaluation) {
         "details",
         { class: "regressions" },
         el("summary", {}, `${counted(count, "example")} newly wrong`),
-        table("Examples newly wrong", ["Input", "Expected", "This version", `@${live_version}`].slice(0, columns), rows),
+        table("Examples newly wrong", headings, rows),
         count > rows.length && note(`These are the first ${rows.length}.`),
       ),
   ];

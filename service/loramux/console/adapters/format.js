@@ -4,7 +4,9 @@ import { el } from "../dom.js";
 import { troubleOf } from "../models.js";
 import { prose } from "../widgets.js";
 
-export const STALE = { message: "Someone else changed this adapter, so your change was not made. Check it and try again." };
+export const STALE = {
+  message: "Someone else changed this adapter, so your change was not made. Check it and try again.",
+};
 
 export function score(value) {
   return value.toFixed(3);

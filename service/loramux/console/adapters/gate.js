@@ -10,7 +10,10 @@ const SCORED_TASKS = [
   "question-answering",
   "fill-mask",
   "text-generation",
-  "text2text-generation",
+  "summarization",
+  "translation",
+  "zero-shot-classification",
+  "next-sentence-prediction",
 ];
 
 export function gateForm({ name, versions, traffic, gate }, { setGate, removeGate }) {
@@ -68,7 +71,7 @@ export function gateForm({ name, versions, traffic, gate }, { setGate, removeGat
       el("code", {}, '{"inputs", "expected"}'),
       ", with at most 10,000 examples and 4 MiB. For CSV, xlsx or CoNLL:",
     ),
-    el("code", { class: "command" }, `loramux adapters gate ${name} --data FILE --max-drop 0.01`),
+    el("code", { class: "command" }, `loramux adapters gate ${name} \\\n  --data FILE --max-drop 0.01`),
   ];
   return form(
     attributes,

@@ -64,7 +64,7 @@ export function guardControls({ guard }, versions) {
     let text;
     const lacking = !shares[canary] ? "traffic" : Object.values(bounds).every((each) => each === null) && "bound";
     if (lacking) text = `The canary has no ${lacking}, so there will be no guard.`;
-    else if (latency.disabled && latency.value) text = "The canary takes all the traffic, so only its errors are guarded.";
+    else if (latency.disabled && latency.value) text = "The canary has all the traffic, so only errors are guarded.";
     warn(caution, enabled.checked && text);
     return enabled.checked && !lacking ? { version: canary, ...bounds } : null;
   }

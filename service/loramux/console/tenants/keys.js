@@ -93,7 +93,6 @@ function row(key, revoke) {
     {},
     el("strong", {}, el("bdi", {}, key.name || key.id)),
     expired && el("span", { class: "badge trouble" }, "Expired"),
-    el("span", { class: "badge" }, key.scopes.join(", ")),
     el(
       "div",
       { class: "actions compact" },
@@ -102,9 +101,10 @@ function row(key, revoke) {
     el(
       "small",
       {},
-      key.name && `${key.id} · `,
+      [key.name && key.id, key.scopes.join(" and ")].filter(Boolean).join(" · "),
+      el("br"),
       ["Created ", time(key.created_at), " · "],
-      key.last_used_at ? ["Last used ", time(key.last_used_at)] : "Never used",
+      key.last_used_at ? ["Last used ", time(key.last_used_at)] : "No use recorded",
       key.expires_at && [expired ? " · Expired " : " · Expires ", time(key.expires_at)],
     ),
   );

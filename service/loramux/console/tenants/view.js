@@ -39,7 +39,10 @@ export async function tenantsView({ item, signal }) {
       el(
         "div",
         { class: "stack" },
-        changeForm({ title: "New tenant", caption: "Create the tenant", make: create, reload, signal }, field("Name", name)),
+        changeForm(
+          { title: "New tenant", caption: "Create the tenant", make: create, reload, signal },
+          field("Name", name),
+        ),
         el(
           "section",
           { class: "card stack" },

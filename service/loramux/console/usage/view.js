@@ -19,9 +19,10 @@ const PERIODS = {
   "30d": { caption: "Last 30 days", unit: "day", count: 30 },
   "90d": { caption: "Last 90 days", unit: "day", count: 90 },
 };
+const DATE = { month: "short", day: "numeric" };
 const UNITS = {
-  hour: { ms: 3_600_000, style: { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" } },
-  day: { ms: 86_400_000, style: { month: "short", day: "numeric" } },
+  hour: { ms: 3_600_000, style: { ...DATE, hour: "2-digit", minute: "2-digit", hourCycle: "h23" } },
+  day: { ms: 86_400_000, style: DATE },
 };
 const BARE = "No adapter";
 const GROUPS = {
@@ -32,8 +33,8 @@ const GROUPS = {
     by: ["adapter", "version"],
     name: ({ adapter, version }) => (adapter ? [adapter, version].filter(Boolean).join("@") : BARE),
   },
-  base: { caption: "Base", by: ["base"], name: (row) => row.base },
-  task: { caption: "Task", by: ["task"], name: (row) => row.task },
+  base: { caption: "Base", by: ["base"], name: (row) => row.base ?? "Unknown model" },
+  task: { caption: "Task", by: ["task"], name: (row) => row.task ?? "Unknown task" },
 };
 const SERIES_SHOWN = 5; // theme.css has a colour for each, and one for the rest
 const ROWS_SHOWN = 200;
@@ -65,6 +66,7 @@ export async function usageView({ query, me, signal }) {
   }
 
   fill(results, report(await load(), measure.value));
+  const fields = [field("Measure", measure), field("Period", period), field("Group by", group)];
   const only = Object.entries(filters).map((filter) => filter.join(" "));
   const whose = isAdmin ? "Every tenant's requests." : `The requests of ${me.tenant}.`;
   return el(
@@ -74,7 +76,7 @@ export async function usageView({ query, me, signal }) {
       only.length > 0 ? [`Only ${only.join(" and ")}. `, el("a", { href: "#/usage" }, "Show all"), "."] : whose,
       " Times are in UTC.",
     ]),
-    el("div", { class: "card row", onchange }, field("Measure", measure), field("Period", period), field("Group by", group)),
+    el("div", { class: "card row", onchange }, fields),
     results,
   );
 }
