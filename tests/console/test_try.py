@@ -235,7 +235,7 @@ def test_a_draft_outlasts_a_reload_but_not_its_key(visit, stocked, tenant):
     console.field("Text").fill("a secret [MASK]")
     console.follow("Key")
     console.button("Forget the key").click()
-    expect(console.page.get_by_text("This server needs a tenant's key.")).to_be_visible()
+    expect(console.page.get_by_text("This server needs a tenant's key, or the admin key.")).to_be_visible()
     assert console.page.evaluate("sessionStorage.length") == 0
     use_key(tenant.key)
     expect(console.field("Text")).to_have_value("Paris is the [MASK] of France.")
