@@ -10,24 +10,20 @@ from tests.support.engines import LocalEngine
 TEXT = "The man went to the [MASK]."
 
 
-def share_taken(kind, callers_share):
-    """Of a minute in which callers use this share of each 10 ms, and background jobs of 5 ms are always on offer."""
+def share_taken(kind, fullness):
+    """Of a minute of 10 ms steps, each of which takes 5 ms of background work if it is allowed."""
     spare, taken, elapsed = SpareTime(), 0.0, 0.0
     while elapsed < 60:
-        spare.record(0.01 * callers_share, {None: 0.01 * callers_share})
-        rest = 0.01 * (1 - callers_share)
-        if spare.allows(kind):
-            spare.record(0.005, {kind: 0.005} if rest else {kind: 0.005, None: 0})
-            taken, elapsed = taken + 0.005, elapsed + max(0.005 - rest, 0)
-        spare.record(max(rest - 0.005, 0), {})
-        elapsed += 0.01
+        extra = 0.005 * spare.allows(kind)
+        spare.record(0.01 + extra, fullness, {None: 0.01, kind: extra})
+        taken, elapsed = taken + extra, elapsed + 0.01 + extra
     return taken / elapsed
 
 
-def test_background_work_fills_idle_time_and_takes_a_small_share_of_a_busy_engine():
-    assert share_taken("shadow", 0.5) == pytest.approx(0.5, abs=0.01)
-    assert 0.015 < share_taken("shadow", 1) < 0.035
-    assert 0.15 < share_taken("gate", 1) < 0.22
+def test_background_work_fills_spare_room_and_takes_a_small_share_of_a_busy_engine():
+    assert share_taken("shadow", 0.3) == pytest.approx(1 / 3)
+    assert 0.015 < share_taken("shadow", 1) < 0.03
+    assert 0.15 < share_taken("gate", 1) < 0.21
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +42,7 @@ def test_a_steps_time_is_shared_among_its_rows(engine):
 
 
 def test_callers_go_first_and_a_shadow_is_dropped_when_they_wait(engine):
-    engine.engine._spare_time.record(60, {})
+    engine.engine._spare_time.record(60, 0, {})
     with engine.paused():
         shadow, gate = (engine.start("fill-mask", TEXT, background=kind) for kind in ("shadow", "gate"))
         live = engine.start("fill-mask", *[TEXT] * 12)

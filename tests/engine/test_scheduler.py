@@ -227,6 +227,6 @@ def test_steps_are_short_while_a_quiet_tenant_comes_and_goes(paged):
         simulation.add("flood", [number] * 8, new=2 * paged)
     assert max(sizes(5)) > 48
     simulation.add("quiet", [1, 2, 3])
-    assert max(sizes(90)) <= 16
+    assert max(sizes(25)) <= 32
     assert simulation.tokens["quiet"] == 3
     assert max(sizes(30)) > 48

@@ -267,7 +267,7 @@ class Engine:
         self._busy_since, since, action = None, time.monotonic(), None
         with contextlib.suppress(queue.Empty):
             action = self._inbox.get(timeout=_IDLE_SECONDS if self._requests else None)
-        self._spare_time.record(time.monotonic() - since, {})
+        self._spare_time.record(time.monotonic() - since, 0, {})
         if action:
             action()
 

@@ -21,9 +21,10 @@ from loramux.engine.sequence import NO_ADAPTER, Chunk, Sequence
 # When adapter memory cannot hold an adapter of each tenant, one may get this many tokens ahead before it gives way.
 _TURN_TOKENS = 64
 # A quiet tenant waits for the step under way, and then for its own. So while one comes and goes beside a tenant with
-# a backlog, steps are cut to these shares of their tokens, and of the sequences that may run.
-_SHORT_STEP, _SHORT_DECODE_STEP = 1 / 4, 3 / 8
-_STEPS_KEPT_SHORT = 100  # after it was last seen
+# a backlog, steps are cut to this share of their tokens, and of the sequences that may run. Every step reads all the
+# weights, so shorter ones would cost much of the throughput.
+_SHORT_STEP = 1 / 2
+_STEPS_KEPT_SHORT = 30  # after it was last seen
 _MOST_QUIET = 2  # More of them fill short steps themselves, and gain nothing.
 
 
@@ -69,6 +70,7 @@ class Scheduler:
 
     def __init__(self, step_tokens: int, adapters: AdapterPool) -> None:
         self._step_tokens, self.adapters = step_tokens, adapters
+        self._max_sequences = step_tokens
         self._tenants: dict[str, _Tenant] = {}
         self._clock = 0.0
         self._short_steps = 0  # still to come
@@ -82,6 +84,13 @@ class Scheduler:
     def keeps_callers_waiting(self) -> bool:
         queues = (queue for tenant in self._tenants.values() for queue in (tenant.ready, tenant.waiting))
         return any(queue and not queue[0].request.job.background for queue in queues)
+
+    def fullness(self, chunks: list[Chunk]) -> float:
+        """The share of a step's room that callers' work took."""
+        if self.keeps_callers_waiting:
+            return 1.0
+        own = [chunk.tokens for chunk in chunks if not chunk.sequence.request.job.background]
+        return min(max(sum(own) / self._step_tokens, len(own) / self._max_sequences), 1.0)
 
     def add(self, sequences: list[Sequence]) -> None:
         job = sequences[0].request.job
@@ -293,7 +302,7 @@ class PagedScheduler(Scheduler):
 
         chunks: list[Chunk] = []
         prefilling = []
-        most = max(int(self._max_sequences * _SHORT_DECODE_STEP), 1)
+        most = max(int(self._max_sequences * _SHORT_STEP), 1)
         for tenant in tenants:
             decodes = [
                 Chunk(s, 1, True) for s in tenant.running if len(s.ids) - s.computed == 1 and not s.unprepared

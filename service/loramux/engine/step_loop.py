@@ -180,7 +180,7 @@ class StepLoop:
             request = chunk.sequence.request
             request.step_seconds += count * row_seconds
             spent[request.job.background] += count * row_seconds
-        self._spare_time.record(seconds, spent)
+        self._spare_time.record(seconds, self.scheduler.fullness(chunks), spent)
 
     def _record_tokens(self, launched: _Launched, output: StepOutput, now: float) -> None:
         firsts, gaps = [], []
