@@ -104,15 +104,15 @@ def compare(
 def against_fastest(
     work: str, times: float, figure: Figure, ours: Summary | None, peers: Sequence[tuple[str, Summary | None]]
 ) -> Row:
-    """Its ratio is of speeds, so more is better even in ms. It takes right answers from every peer."""
-    names, summaries = zip(*peers, strict=True)
+    """Its ratio is of speeds, so more is better even in ms. A slower peer's wrong answers are noted, and void nothing."""
+    names = [name for name, _ in peers]
     text, target = f"{times:g}× as fast as the faster of {' and '.join(names)}", Target("at least", times)
     rows = {name: compare(work, text, target, figure, ours, summary) for name, summary in peers}
     speeds = {name: row.ratio ** (-1 if figure == "ms" else 1) for name, row in rows.items() if row.ratio}
-    spoiled = spoiled_by(ours, *summaries)
     if len(speeds) < len(rows):
-        return replace(next(rows[name] for name in rows if name not in speeds), spoiled=spoiled)
+        return next(rows[name] for name in rows if name not in speeds)
     name = min(speeds, key=speeds.__getitem__)
+    notes = [f"{other} had {spoiled_by(own)}" for other, own in peers if other != name and spoiled_by(own)]
     return replace(
-        rows[name], measured=f"{rows[name].measured} ({name})", ratio=speeds[name], spoiled=spoiled
+        rows[name], measured=f"{rows[name].measured} ({'; '.join([name, *notes])})", ratio=speeds[name]
     )

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from loramux.store.s3 import S3Blobs
 from tests.cluster.nodes import Cluster
 from tests.support.models import make_adapter
 from tests.support.reference import Reference
@@ -28,6 +29,7 @@ def cluster(postgres, s3, base_paths):
         running.add_node()
         running.add_node()
         replicas = {"min": 1, "max": 2, "target_requests": 0.5, "upscale_seconds": 0, "downscale_seconds": 8}
+        running.blobs = s3.new_prefix()
         running.deploy(
             {
                 "bases": {"bert": {"model": base_paths["bert"], "replicas": replicas, "threads": 1}},
@@ -36,7 +38,7 @@ def cluster(postgres, s3, base_paths):
                 "data_dir": running.folder / "data",
                 "store": {
                     "database": postgres.new_database(),
-                    "blobs": s3.new_prefix(),
+                    "blobs": running.blobs,
                     "s3_endpoint": s3.endpoint,
                 },
             }
@@ -205,6 +207,27 @@ def test_without_the_blob_store_warm_adapters_go_on(cluster, load, s3, tenants, 
         s3.start()
     wait_for(lambda: ask(tenants[1], "cold", adapters[2][1]) == 200, 60)
     assert tenants[0].upload("cold", "bert", adapters[1][0])["version"] == 2
+
+
+def test_a_canary_that_fails_is_rolled_back_once(cluster, s3, tenants, adapters, base_paths, monkeypatch):
+    def guard():
+        return tenants[1].http.get("/v1/adapters/guarded").json()["guard"]
+
+    tenants[0].upload("guarded", "bert", adapters[0][0])
+    lost = make_adapter(base_paths["bert"], cluster.folder / "lost", seed=9)
+    digest = tenants[0].upload("guarded", "bert", lost, activate=False)["digest"]
+    for name, value in s3.variables.items():
+        monkeypatch.setenv(name, value)
+    blobs = S3Blobs(cluster.blobs, s3.endpoint)
+    for key in blobs.keys(f"tenants/{tenants[0].id}/{digest}"):
+        blobs.delete(key)
+    rule = {"weights": {"1": 70, "2": 30}, "guard": {"max_error_rate": 0.05}}
+    tenants[0].http.put("/v1/adapters/guarded/traffic", json=rule).raise_for_status()
+    wait_for(lambda: [ask(tenant, "guarded", adapters[0][1]) for tenant in tenants] and not guard(), 30)
+    for tenant in tenants:
+        tenant.http.get("/v1/usage")  # Each gateway has then written its counts, and judged them.
+    history = tenants[0].http.get("/v1/adapters/guarded/history").json()["items"]
+    assert [line["detail"]["traffic"] for line in history if line["action"] == "rollback"] == [{"1": 100}]
 
 
 def test_scaling_down_fails_no_request(cluster, tenants, adapters):

@@ -48,7 +48,7 @@ def taking(seconds: float, outcome: Any = "ok") -> Summary:
         (taking(3), taking(4), 3, "met"),
         (taking(4), taking(1.5), 1.5, "missed"),
         (taking(4), None, None, "not measured"),
-        (taking(3), taking(9, "wrong"), 3, "void: 1 wrong, failed or refused"),
+        (taking(3), taking(9, "wrong"), 3, "met"),
     ],
 )
 def test_the_faster_peer_sets_the_verdict(
@@ -56,6 +56,11 @@ def test_the_faster_peer_sets_the_verdict(
 ) -> None:
     row = against_fastest("work", 2, figure, taking(1), [("first", first), ("second", second)])
     assert (row.ratio, row.verdict) == (pytest.approx(ratio), verdict)
+
+
+def test_a_wrong_answer_of_the_faster_peer_voids_the_row() -> None:
+    row = against_fastest("work", 2, "ms", taking(1), [("first", taking(3, "wrong")), ("second", taking(9))])
+    assert row.verdict == "void: 1 wrong, failed or refused"
 
 
 @pytest.mark.parametrize(("misrouted_by", "least_wrong", "most_wrong"), [(0, 0, 0), (1, 180, 200)])

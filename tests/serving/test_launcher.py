@@ -1,11 +1,13 @@
 """`loramux serve` as a process: how it starts, fails, survives and stops. Engines are toys, to start quickly."""
 
+import contextlib
 import ipaddress
 import os
 import re
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,15 +149,26 @@ def test_a_stalled_engine_fails_its_callers_and_is_replaced(secure, customer):
 
 
 def test_an_acknowledged_upload_survives_the_death_of_every_process(secure, customer):
+    def evaluation():
+        return customer.http.get("/v1/adapters/gated").json()["versions"][-1]["evaluation"]
+
+    customer.upload("gated", "toy", toy.write_adapter(secure.folder / "right", "echo"))
+    examples = [{"inputs": text, "expected": text} for text in ("a", "sleep 2")]
+    gate = {"task": "text-classification", "examples": examples, "max_drop": 0}
+    customer.http.put("/v1/adapters/gated/gate", json=gate).raise_for_status()
+    customer.upload("gated", "toy", toy.write_adapter(secure.folder / "worse", "echo but a"))
+    wait_for(lambda: evaluation()["scored"] == 1)  # So the kill comes during a scoring too.
     customer.upload("intent", "toy", toy.write_adapter(secure.folder / "second", "second"))
     secure.kill()
     secure.start()
     response = classify(customer)
     assert (response.headers["X-Loramux-Model"], response.json()[0][0]["label"]) == ("intent@2", "second")
+    wait_for(lambda: evaluation()["state"] != "running")
+    assert [evaluation()[field] for field in ("state", "score", "live_score")] == ["failed", 0.5, 1]
 
 
 def test_a_signal_to_the_whole_group_drains_and_leaves_no_process(secure, customer):
-    processes = secure.processes()
+    processes, [before] = secure.processes(), customer.http.get("/v1/usage").json()["items"]
     with ThreadPoolExecutor() as threads:
         short, endless = (threads.submit(classify, customer, f"sleep {seconds}") for seconds in (3.5, 600))
         wait_for(lambda: secure.metric("requests_running") == 2)
@@ -167,3 +180,6 @@ def test_a_signal_to_the_whole_group_drains_and_leaves_no_process(secure, custom
     assert secure.process.wait(60) == 0
     assert not living(processes)
     assert not list((secure.data_dir / "scratch").iterdir())
+    with contextlib.closing(sqlite3.connect(secure.data_dir / "catalog.sqlite")) as catalog:
+        counted = catalog.execute("SELECT sum(requests), sum(errors) FROM usage").fetchone()
+    assert counted == (before["requests"] + 2, before["errors"] + 1)
