@@ -104,7 +104,7 @@ def compare(
 def against_fastest(
     work: str, times: float, figure: Figure, ours: Summary | None, peers: Sequence[tuple[str, Summary | None]]
 ) -> Row:
-    """Its ratio is of speeds, so more is better even in ms. A slower peer's wrong answers are noted, and void nothing."""
+    """Its ratio is of speeds, so more is better even in ms. A slower peer's wrong answers are only noted."""
     names = [name for name, _ in peers]
     text, target = f"{times:g}× as fast as the faster of {' and '.join(names)}", Target("at least", times)
     rows = {name: compare(work, text, target, figure, ours, summary) for name, summary in peers}

@@ -80,10 +80,11 @@ def test_the_commands_from_a_file_to_a_score(default_server, tmp_path, monkeypat
     for name, days in {"tickets": ("Monday", "Tuesday", "Friday"), "held-out": ("Sunday",)}.items():
         rows = [f"I lost my card on {day},card\nThe app crashed on {day},app\n" for day in days]
         (tmp_path / f"{name}.csv").write_text("text,label\n" + "".join(rows))
-    train, push, score = (line.split() for line in re.findall("^loramux (?!serve)(.*)", README, re.M))
+    train, push, score, gate = (line.split() for line in re.findall("^loramux (?!serve)(.*)", README, re.M))
     cli = Cli(default_server.url)
     assert cli(*train).ok and cli(*push).ok
     assert cli.json(*score)["scores"]["accuracy"] == 1
+    assert cli(*gate).ok and cli(*push).ok
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -7,6 +7,7 @@ import json
 import pytest
 
 from loramux import errors
+from loramux.gateway.types import InferenceRequest
 from tests.gateway.rig import ADMIN, Rig, User, metric, samples, until
 
 pytestmark = pytest.mark.anyio
@@ -18,9 +19,7 @@ async def test_a_thousand_unknown_models_make_no_new_series(rig, user):
             with pytest.raises(errors.NotFound):
                 await user.ask(name)
             refusal = errors.InvalidInput("Not JSON.")
-            rig.gateway.inference.count_refusal(
-                user.caller, refusal, protocol="rest", task="", model=name, request_id=""
-            )
+            rig.gateway.inference.count_refusal(user.caller, InferenceRequest(name, "", [], None, "rest"), refusal)
         return {(sample.name, *sample.labels.values()) for sample in samples(rig.gateway)}
 
     await until(lambda: metric(rig.gateway, "engine_replicas"))

@@ -232,7 +232,7 @@ async def test_an_adapter_cannot_take_a_bases_name_but_keeps_one_that_it_had(tmp
         user = await User.of(rig.gateway, user.secret)
         assert await user.ask("later") == ("later@1", "mine")
         assert await (await rig.user("other")).ask("later") == ("later", "base")
-        await user.upload("later", "moved", base="later")
+        await user.upload("later", "moved", base="later", activate=True)
         assert (await rig.gateway.models.get(user.caller, "later")).base == "later"
 
 

@@ -180,10 +180,10 @@ def test_a_bad_value_is_refused_by_name(engines, adapter, settings):
         engines("llama").upload(adapter(**settings))
 
 
-def test_a_decoder_that_is_set_to_search_beams_does(plain, bases, tmp_path):
+def test_a_decoder_that_is_set_to_search_beams_does(bases, tmp_path):
     with LocalEngine(
         write_settings(shutil.copytree(bases("llama"), tmp_path / "base"), num_beams=4)
     ) as engine:
-        reference = plain["llama"][1]
+        reference = Reference(bases("llama"), TASK)
         assert written(engine) == reference.generate_ids(PROMPT, 12, num_beams=4)
         assert written(engine, num_beams=1) == reference.generate_ids(PROMPT, 12)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from loramux.errors import InvalidInput
+from loramux.model_files.reranking import Reranking
 from loramux.parameters import TaggingParameters
 from loramux.tasks import token_classification
 from loramux.tasks.budget import Budget
@@ -37,6 +38,7 @@ def model(request):
         False,
         False,
         None,
+        Reranking(),
         None,
         {},
     )

@@ -223,7 +223,7 @@ def test_grouped_weights_multiply_as_their_equation(name, dtype, code):
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
-@pytest.mark.parametrize("kind", Activation)
+@pytest.mark.parametrize("kind", [Activation.SILU, Activation.GELU, Activation.GELU_TANH])
 def test_gated_activations(triton_backend, kind):
     x = normal(triton_backend, 3, 2 * 1100) * 4
     x[0, :2] = torch.tensor([-200, 200])

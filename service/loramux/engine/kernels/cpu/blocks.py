@@ -119,7 +119,7 @@ def _stack_struct(stack: Stack) -> Struct:
     )  # fmt: skip
 
 
-def _block_fields(block: Block) -> list[Struct | int | float | None]:
+def _block_fields(block: Block) -> list[Struct | Tensor | int | float | None]:
     norms = (block.attention_norm, *(block.head_norms or (None, None)), block.mlp_norm)
     frequencies, factor = block.rotary or (None, 1)
     gate_and_up = (None, *block.up)[-2:]
