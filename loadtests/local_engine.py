@@ -2,14 +2,19 @@
 
 import contextlib
 import itertools
+import multiprocessing
+import os
 import queue
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self
 
 from loramux import parameters
 from loramux.engine.engine import Engine
+from loramux.engine.parallel.channels import WorkerSpec
+from loramux.engine.parallel.worker import run_worker
 from loramux.engine_settings import EngineSettings
 from loramux.jobs import Background, Delta, Done, Event, Failed, Job
 
@@ -40,6 +45,14 @@ PARAMETERS: dict[str, Callable[..., Any]] = {
     "attention": parameters.AttentionParameters,
 }
 _numbers = itertools.count()
+
+
+def _run_on_own_card(spec: WorkerSpec) -> None:
+    """The leader has the first card that is visible."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if spec.settings.device == "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[spec.rank] if visible else str(spec.rank)
+    run_worker(spec)
 
 
 class Call:
@@ -74,7 +87,8 @@ class LocalEngine:
         self.model = model
         self._folder = tempfile.TemporaryDirectory()
         self.fetched: list[str] = []
-        self.engine = Engine(EngineSettings(model=str(model), **settings), self.fetch)
+        self.workers: list[BaseProcess] = []
+        self.engine = Engine(EngineSettings(model=str(model), **settings), self.fetch, self._start_worker)
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +99,13 @@ class LocalEngine:
     def close(self) -> None:
         self.engine.close()
         self._folder.cleanup()
+
+    def _start_worker(self, spec: WorkerSpec) -> Callable[[], None]:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])  # So that only the first worker waits for torch's import.
+        self.workers.append(context.Process(target=_run_on_own_card, args=(spec,), daemon=True))
+        self.workers[-1].start()
+        return self.workers[-1].join
 
     @contextlib.contextmanager
     def fetch(self, tenant: str, digest: str) -> Iterator[Path]:

@@ -18,7 +18,7 @@ Emit = Callable[[list[Event]], None]
 class IdleEngine:
     """Like the real one, it answers from a thread of its own, and all that is waiting together."""
 
-    def __init__(self, settings: EngineSettings, fetch: object) -> None:
+    def __init__(self, settings: EngineSettings, fetch: object, start_worker: object) -> None:
         self.info = BaseInfo(settings.model, "idle", "none", "cpu", TASKS, window=512, weight_bytes=0)
         self._jobs: queue.SimpleQueue[tuple[Job, Emit]] = queue.SimpleQueue()
         threading.Thread(target=self._answer, daemon=True).start()

@@ -75,7 +75,7 @@ class _Section(BaseModel):
 
 
 class Autoscaling(_Section):
-    min: PositiveInt = 1
+    min: Count = 1
     max: PositiveInt
     target_requests: PositiveFloat = 64  # waiting plus running, for each replica
     upscale_seconds: Amount = 10
@@ -96,7 +96,9 @@ class BaseConfig(_Section):
     quantization: Annotated[Quantization | None, AnyCase] = None
     replicas: PositiveInt | Autoscaling = 1
 
-    # What each replica reserves from Ray.
+    tensor_parallel: PositiveInt = 1  # devices that a replica spans, with a worker for each
+
+    # What each worker reserves from Ray.
     cpus: Amount = 0
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None  # None is an even share of the cluster's
     resources: Resources = {}
@@ -117,6 +119,16 @@ class BaseConfig(_Section):
     adapter_host_bytes: Size | None = None
     adapter_spill_bytes: Size | None = None
     stall_seconds: PositiveFloat | None = None
+
+    @property
+    def least_replicas(self) -> int:
+        return self.replicas if isinstance(self.replicas, int) else self.replicas.min
+
+    @model_validator(mode="after")
+    def _check_whole_gpus(self) -> Self:
+        if self.tensor_parallel > 1 and self.gpus not in (None, 0, 1):
+            raise ValueError("with `tensor_parallel`, each worker takes a whole card, so `gpus` must be 1")
+        return self
 
 
 class StoreConfig(_Section):
@@ -145,6 +157,7 @@ class TenantDefaults(_Section):
 
     weight: PositiveFloat = 1
     requests_per_second: PositiveFloat | None = None
+    tokens_per_minute: PositiveInt | None = None
     max_concurrent_requests: PositiveInt | None = 1024
     max_adapters: Count | None = None
     max_storage_bytes: Size | None = None

@@ -17,6 +17,7 @@ class EngineSettings:
     device: str = "auto"  # "cpu", "cuda", or CUDA when there is one
     kernels: KernelBuild = "auto"  # "torch" uses plain torch operations only
     dtype: Dtype = "auto"
+    tensor_parallel: int = 1  # devices. Sizes and threads below are for each.
     cuda_graphs: bool = True
     speculation: Speculation = "auto"
     threads: int | None = None  # None is every core that the process may use

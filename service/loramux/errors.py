@@ -68,6 +68,10 @@ class TooLarge(LoramuxError):
 class RateLimited(LoramuxError):
     code = "rate_limited"
 
+    def __init__(self, message: str = "", retry_seconds: float = 0) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
 
 class Overloaded(LoramuxError):
     code = "overloaded"

@@ -143,6 +143,7 @@ class BaseInfo:
     labels: tuple[str, ...] = ()  # of its own classifier, if it has one
     attention_shape: tuple[int, int] | None = None  # layers and heads, if it answers `attention`
     embedding_window: int | None = None  # tokens, if it embeds
+    shard_bytes: tuple[int, ...] = ()  # if it is split: each worker's part of the layers
 
 
 @dataclass(frozen=True, slots=True)

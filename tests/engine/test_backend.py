@@ -6,6 +6,7 @@ import torch
 from loramux.engine import backend, resources, sizing
 from loramux.engine import engine as engine_module
 from loramux.engine.lora.spill import Spill
+from loramux.engine.lora.table import FlatAdapter
 from loramux.engine.model_runner import ModelRunner
 from loramux.engine.models import readout
 from loramux.engine.models.heads import HeadModel
@@ -137,7 +138,7 @@ def test_on_a_card_the_kv_cache_gets_what_the_largest_step_leaves(bases, monkeyp
 def test_adapters_wait_in_host_memory_and_then_on_disk_when_the_device_is_apart(bases, tmp_path, monkeypatch):
     def apart(stream, device):
         stream.copies, stream._stream = True, None
-        stream.upload = torch.clone
+        stream.upload = lambda adapter: FlatAdapter(adapter.spec, adapter.buffer.clone())
 
     monkeypatch.setattr(SideStream, "__init__", apart)
     monkeypatch.setattr(engine_module, "Spill", lambda _, disk, pinned: Spill(2 * 8192, disk, pinned))

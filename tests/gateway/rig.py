@@ -60,6 +60,11 @@ class Replica:
 class LocalFleet:
     def __init__(self):
         self.replicas = []
+        self.idle = self.failed = False
+        self.woken = asyncio.Event()
+
+    async def wake(self):
+        self.woken.set()
 
     def connect(self, gateway_id, gateway, sessions):
         for replica in self.replicas:
@@ -96,7 +101,12 @@ class Rig:
         adapter_store, peer = open_adapter_store(self.config), LocalPeer()
         engine = ToyEngine(dataclasses.replace(settings, model=model or settings.model), adapter_store.fetch)
         peer.target = EngineHost(
-            base, f"replica-{len(self.fleets[base].replicas)}", engine, adapter_store, peer
+            base,
+            f"replica-{len(self.fleets[base].replicas)}",
+            engine,
+            adapter_store,
+            peer,
+            not self.config.bases[base].least_replicas,
         )
         self._closing.callback(adapter_store.close)
         self._closing.push_async_callback(peer.target.close, 0)
@@ -111,12 +121,12 @@ class Rig:
 
     async def add_gateway(self):
         catalog, adapter_store, peer = open_catalog(self.config), open_adapter_store(self.config), LocalPeer()
-        peer.target = gateway = Gateway(self.config, catalog, adapter_store, self.fleets)
+        peer.target = gateway = Gateway(self.config, catalog, adapter_store, peer)
         self.peers[gateway] = peer
         self._closing.callback(catalog.close)
         self._closing.callback(adapter_store.close)
         self._closing.push_async_callback(gateway.close)
-        await gateway.start(peer)
+        await gateway.start(self.fleets)
         await until(lambda: len(gateway.base_tasks()) == len(self.fleets))
         return gateway
 

@@ -19,7 +19,9 @@ async def test_a_thousand_unknown_models_make_no_new_series(rig, user):
             with pytest.raises(errors.NotFound):
                 await user.ask(name)
             refusal = errors.InvalidInput("Not JSON.")
-            rig.gateway.inference.count_refusal(user.caller, InferenceRequest(name, "", [], None, "rest"), refusal)
+            rig.gateway.inference.count_refusal(
+                user.caller, InferenceRequest(name, "", [], None, "rest"), refusal
+            )
         return {(sample.name, *sample.labels.values()) for sample in samples(rig.gateway)}
 
     await until(lambda: metric(rig.gateway, "engine_replicas"))

@@ -59,7 +59,7 @@ class _Running:
 
 
 class ToyEngine:
-    def __init__(self, settings: EngineSettings, fetch: Callable[..., Any]) -> None:
+    def __init__(self, settings: EngineSettings, fetch: Callable[..., Any], start_worker: Any = None) -> None:
         if settings.model.endswith("too-big"):
             raise StartupError("too-big needs 900 GiB, and 1 GiB is free.")
         tasks = ("text-classification", "text-generation")

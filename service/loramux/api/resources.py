@@ -189,6 +189,7 @@ class Limits(Resource):
 
     weight: float | None
     requests_per_second: float | None
+    tokens_per_minute: int | None
     max_concurrent_requests: int | None
     max_adapters: int | None
     max_storage_bytes: int | None

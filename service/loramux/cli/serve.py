@@ -50,7 +50,10 @@ def serve(
         str, typer.Option(hidden=True, help="A stand-in engine, as module:Class.")
     ] = DEFAULT_ENGINE,
 ) -> None:
-    """Run the server. With no bases given, it serves bert and smollm with two example adapters."""
+    """Run the server. With no bases given, it serves bert and smollm with two example adapters.
+
+    SIGHUP reads the settings again, and adds, changes or removes bases while the others serve.
+    """
     # Imported here, so that other commands start quickly.
     from loramux.config import load_config
     from loramux.serving import launcher
@@ -66,8 +69,10 @@ def serve(
             "data_dir": data_dir,
             "allow_anonymous": allow_anonymous or None,
         }
-        settings = load_config(config, {name: value for name, value in flags.items() if value is not None})
-        launcher.run(settings, engine, functools.partial(_show_progress, settings))
+        given = {name: value for name, value in flags.items() if value is not None}
+        read_config = functools.partial(load_config, config, given)
+        settings = read_config()
+        launcher.run(settings, read_config, engine, functools.partial(_show_progress, settings))
     except StartupError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

@@ -26,7 +26,7 @@ AdminKey = Annotated[
 _TENANT_FIELDS = ("name", "id", "key_id", "adapter_count", "storage_bytes", "bases")
 _LIMITS = "Limits (a number, or `default`)"
 Weight = Annotated[str | None, Option(help="Its share when tenants compete.", rich_help_panel=_LIMITS)]
-PerGateway = Annotated[str | None, Option(help="For each gateway replica.", rich_help_panel=_LIMITS)]
+Rate = Annotated[str | None, Option(help="Over all gateways.", rich_help_panel=_LIMITS)]
 Adapters = Annotated[str | None, Option(help="How many it may have.", rich_help_panel=_LIMITS)]
 Storage = Annotated[str | None, Option(help="Bytes, or a size such as 5GiB.", rich_help_panel=_LIMITS)]
 
@@ -35,8 +35,9 @@ Storage = Annotated[str | None, Option(help="Bytes, or a size such as 5GiB.", ri
 def create(
     name: Name,
     weight: Weight = None,
-    requests_per_second: PerGateway = None,
-    max_concurrent_requests: PerGateway = None,
+    requests_per_second: Rate = None,
+    tokens_per_minute: Rate = None,
+    max_concurrent_requests: Rate = None,
     max_adapters: Adapters = None,
     max_storage_bytes: Storage = None,
     url: Url = DEFAULT_URL,
@@ -44,7 +45,14 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a tenant and its first key."""
-    limits = _limits(weight, requests_per_second, max_concurrent_requests, max_adapters, max_storage_bytes)
+    limits = _limits(
+        weight,
+        requests_per_second,
+        tokens_per_minute,
+        max_concurrent_requests,
+        max_adapters,
+        max_storage_bytes,
+    )
     with Client(url, key) as client:
         _print_tenant(client.call("POST", route("tenants"), {"name": name, "limits": limits}), as_json)
 
@@ -53,8 +61,9 @@ def create(
 def update(
     name: Name,
     weight: Weight = None,
-    requests_per_second: PerGateway = None,
-    max_concurrent_requests: PerGateway = None,
+    requests_per_second: Rate = None,
+    tokens_per_minute: Rate = None,
+    max_concurrent_requests: Rate = None,
     max_adapters: Adapters = None,
     max_storage_bytes: Storage = None,
     url: Url = DEFAULT_URL,
@@ -62,7 +71,14 @@ def update(
     as_json: Json = False,
 ) -> None:
     """Change the limits that are named, and no others."""
-    limits = _limits(weight, requests_per_second, max_concurrent_requests, max_adapters, max_storage_bytes)
+    limits = _limits(
+        weight,
+        requests_per_second,
+        tokens_per_minute,
+        max_concurrent_requests,
+        max_adapters,
+        max_storage_bytes,
+    )
     if not limits:
         raise InvalidInput("Name a limit to change, such as --requests-per-second 50.")
     with Client(url, key) as client:
@@ -179,7 +195,12 @@ def delete_key(
 
 
 def _limits(
-    weight: str | None, rate: str | None, concurrency: str | None, adapters: str | None, storage: str | None
+    weight: str | None,
+    rate: str | None,
+    tokens: str | None,
+    concurrency: str | None,
+    adapters: str | None,
+    storage: str | None,
 ) -> dict[str, float | None]:
     from pydantic import FiniteFloat, TypeAdapter  # slow to import
 
@@ -188,6 +209,7 @@ def _limits(
     given: dict[str, tuple[str | None, Any]] = {
         "weight": (weight, FiniteFloat),
         "requests_per_second": (rate, FiniteFloat),
+        "tokens_per_minute": (tokens, int),
         "max_concurrent_requests": (concurrency, int),
         "max_adapters": (adapters, int),
         "max_storage_bytes": (storage, Size),

@@ -44,9 +44,9 @@ export async function lookUp(models, id, task) {
   return unable({ message: `\`${id}\` ${cause}.` });
 }
 
-/** A model's or a version's state, unless it is ready. */
+/** A model's or a version's state, unless it answers. */
 export function troubleOf({ state = "ready" }) {
-  return state === "ready" ? null : state;
+  return state === "ready" || state === "idle" ? null : state;
 }
 
 /** Why no model answers `task`, and what to do. */

@@ -1,31 +1,7 @@
 """The bound on work in the engine. It is checked before tokenizing, so that refusing costs almost nothing."""
 
-import json
-from typing import Any
-
 from loramux.errors import Overloaded
 from loramux.jobs import Job
-from loramux.parameters import generation_of, texts_of
-
-_CHARACTERS_PER_TOKEN = 4
-_TOKENS_PER_ANSWER = 64
-
-
-def estimate_tokens(job: Job) -> int:
-    """Parameters that are processed once for each input, such as `targets`, count too."""
-    parameters, generation = job.parameters, generation_of(job.parameters)
-    beside = sum(len(getattr(parameters, name, None) or ()) for name in ("targets", "ignore_labels"))
-    if generation and generation.json_schema:
-        beside += len(json.dumps(generation.json_schema)) // _CHARACTERS_PER_TOKEN
-    tokens = sum(_tokens(item) + 2 for item in job.inputs)
-    if generation:
-        tokens += _TOKENS_PER_ANSWER * len(job.inputs)
-        tokens *= generation.num_beams or generation.num_return_sequences
-    return tokens * max(1, len(getattr(parameters, "candidate_labels", ()))) + beside * len(job.inputs)
-
-
-def _tokens(item: Any) -> int:
-    return len(item) if isinstance(item, list) else sum(map(len, texts_of(item))) // _CHARACTERS_PER_TOKEN
 
 
 class Admission:

@@ -10,6 +10,7 @@ import torch
 
 from loramux.engine.kernels.cpu import CpuKernels, library
 from loramux.engine.kernels.twins import Kernels
+from loramux.engine.parallel.group import ALONE, Group
 from loramux.engine.transfer import Inputs, StagedInputs
 from loramux.engine_settings import EngineSettings
 from loramux.errors import StartupError
@@ -23,6 +24,7 @@ _CARD_FILES = "/dev/nvidia[0-9]*"
 class Backend:
     dtype: torch.dtype
     kernels: Kernels
+    group: Group
 
     @property
     def inputs(self) -> Inputs:
@@ -37,12 +39,12 @@ class Backend:
         return self.device.type == "cuda"
 
 
-def choose_backend(settings: EngineSettings, family: str) -> Backend:
+def choose_backend(settings: EngineSettings, family: str, group: Group = ALONE) -> Backend:
     """`family` is the checkpoint's `model_type`."""
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device)
     capability = torch.cuda.get_device_capability() if device.type == "cuda" else None
     dtype = choose_dtype(settings.dtype, family, capability)
-    return Backend(dtype, _choose_kernels(settings, device, dtype))
+    return Backend(dtype, _choose_kernels(settings, device, dtype), group)
 
 
 def choose_dtype(asked: str, family: str, capability: tuple[int, int] | None) -> torch.dtype:
@@ -60,7 +62,7 @@ def choose_dtype(asked: str, family: str, capability: tuple[int, int] | None) ->
     return torch.float16 if old_card else torch.bfloat16
 
 
-def _choose_device(asked: str) -> torch.device:
+def choose_device(asked: str) -> torch.device:
     if asked not in ("auto", "cpu", "cuda"):
         raise StartupError(f"`device` must be auto, cpu or cuda, not {asked!r}.")
     if asked == "cpu" or (asked == "auto" and not _has_card()):

@@ -8,14 +8,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from loramux import tasks
 from loramux.engine import resources, sizing
-from loramux.engine.admission import Admission, estimate_tokens
+from loramux.engine.admission import Admission
 from loramux.engine.attention.pages import Owner, PagePool
 from loramux.engine.fair_pool import FairPool
 from loramux.engine.lora.cache import AdapterCache
@@ -25,6 +25,9 @@ from loramux.engine.lora.table import AdapterSpec
 from loramux.engine.model_runner import ModelRunner
 from loramux.engine.models.base import load_base
 from loramux.engine.models.checkpoint import locate
+from loramux.engine.parallel.channels import StartWorker
+from loramux.engine.parallel.group import ALONE
+from loramux.engine.parallel.leader import SplitStream, Workers
 from loramux.engine.planning import Planner
 from loramux.engine.scheduler import PaddedScheduler, PagedScheduler, Scheduler
 from loramux.engine.sequence import Emit, Request
@@ -36,18 +39,23 @@ from loramux.engine.text_stage import TextStage
 from loramux.engine.transfer import SideStream
 from loramux.engine_settings import EngineSettings
 from loramux.errors import Cancelled, DeadlineExceeded, LoramuxError, Overloaded, StartupError, Unavailable
+from loramux.estimates import estimate_tokens
 from loramux.jobs import AdapterReport, BaseInfo, Delta, Done, EngineStats, Event, Failed, Job
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05  # how often deadlines are checked while jobs wait for their adapters
+_FAILED = "The engine failed, and is being replaced. Try again shortly."
 _NO_SPARE_TIME = "The model has no time to spare for background work."
 
 
 class Engine:
-    def __init__(self, settings: EngineSettings, fetch: Fetch) -> None:
+    def __init__(self, settings: EngineSettings, fetch: Fetch, start_worker: StartWorker) -> None:
         """Blocks until the base is loaded. `fetch(tenant, digest)` is called on loader threads."""
         self._settings = settings
+        self._workers = (
+            Workers(settings, start_worker, self._lose_worker) if settings.tensor_parallel > 1 else None
+        )
         self._requests: dict[str, Request] = {}
         self._lock = threading.Lock()  # guards `_requests`, `_admission` and `_stopped`
         self._stopped: Unavailable | None = None
@@ -61,12 +69,13 @@ class Engine:
         self._admitters = ThreadPoolExecutor(2, "loramux-admit", _compute_alone)
 
         # The loop's thread loads the model too: OpenMP slows down once two threads each have a team.
-        loaded: Future[BaseInfo] = Future()
-        self._thread = threading.Thread(
-            target=self._main, args=(fetch, loaded), name="loramux-step", daemon=True
-        )
+        self._loaded: queue.SimpleQueue[BaseInfo | StartupError] = queue.SimpleQueue()  # The first counts.
+        self._thread = threading.Thread(target=self._main, args=(fetch,), name="loramux-step", daemon=True)
         self._thread.start()
-        self.info = loaded.result()
+        if isinstance(loaded := self._loaded.get(), StartupError):
+            self._close_workers()
+            raise loaded
+        self.info = loaded
 
     def submit(self, job: Job, emit: Emit) -> None:
         """Never blocks. `emit` gets the job's events, along with those of other jobs that share it."""
@@ -136,6 +145,7 @@ class Engine:
     def close(self) -> None:
         self._stop("The engine is shutting down.")
         self._thread.join(timeout=10)
+        self._close_workers()
         self._loaders.close()
         self._text.close()
         self._admitters.shutdown(wait=False, cancel_futures=True)
@@ -160,6 +170,16 @@ class Engine:
         then = functools.partial(self._post, self._end, request)
         self._text.run(request, self._planner.answer(request), then, self._planner.is_quick(request))
 
+    def _lose_worker(self, reason: str) -> None:
+        """The loop's thread may hang in a collective, so callers are failed from here."""
+        logger.error("worker_lost", extra={"reason": reason})
+        self._loaded.put(StartupError(reason))
+        self._stop(_FAILED)
+
+    def _close_workers(self) -> None:
+        if self._workers:
+            self._workers.close(self._thread)
+
     def _stop(self, reason: str) -> None:
         with self._lock:
             self._stopped = self._stopped or Unavailable(reason)
@@ -171,18 +191,18 @@ class Engine:
 
     # The loop's thread
 
-    def _main(self, fetch: Fetch, loaded: "Future[BaseInfo]") -> None:
+    def _main(self, fetch: Fetch) -> None:
         try:
-            _compute_with(self._settings.threads or resources.usable_cores())
+            resources.compute_with(resources.worker_threads(self._settings))
             with torch.no_grad():
-                loaded.set_result(self._load(fetch))
+                self._loaded.put(self._load(fetch))
         except Exception as error:
             reason = " ".join(str(error).split())[:400]
             failure = StartupError(
                 f"{self._settings.model} could not be loaded: {type(error).__name__}: {reason}"
             )
             failure.__cause__ = error
-            loaded.set_exception(error if isinstance(error, StartupError) else failure)
+            self._loaded.put(error if isinstance(error, StartupError) else failure)
             return
         try:
             with torch.inference_mode():
@@ -190,20 +210,18 @@ class Engine:
                     self._iterate()
         except BaseException:
             logger.exception("The engine's loop died.")
-            self._stop("The engine failed, and is being replaced. Try again shortly.")
+            self._stop(_FAILED)
 
     def _load(self, fetch: Fetch) -> BaseInfo:
         settings = self._settings
         checkpoint = locate(settings.model, settings.revision)
         # Hashing reads every weight, so it runs while the model loads.
         fingerprint = self._admitters.submit(checkpoint.fingerprint)
-        base = load_base(checkpoint, settings)
+        workers = self._workers
+        base = load_base(checkpoint, settings, workers.start(checkpoint) if workers else ALONE)
         backend, form = base.backend, base.batch_format(settings.kv_page_tokens)
-        limits = sizing.choose_limits(base, settings)
-        sizing.attach_kv_cache(base, form, limits.kv_pages, limits.step_tokens, limits.sequences)
-        base.backbone.reserve(limits.kv_pages * settings.kv_page_tokens)
-        if backend.kernels.captures:
-            base.check_graphs()
+        limits = sizing.make_ready(base, settings)
+        shard_bytes = workers.finish_loading(base) if workers else ()
 
         self._admission = Admission(limits.queued_tokens)
         self._planner = Planner(base, limits.window, limits.kv_pages, settings)
@@ -215,8 +233,9 @@ class Engine:
         )
         self._spill = Spill(host_bytes, settings.adapter_spill_bytes, pinned=backend.on_gpu)
         self._loaders = FairPool(4, 3, "loramux-load", _compute_alone)
+        stream = SplitStream(backend.device, workers) if workers else SideStream(backend.device)
         self._cache = AdapterCache(
-            self._adapter_loader.load, limits.adapter_bytes, self._spill, SideStream(backend.device), self._loaders,
+            self._adapter_loader.load, limits.adapter_bytes, self._spill, stream, self._loaders,
             self._post, self._adapter_loaded, functools.partial(self._observations.add, "adapter_load_seconds"),
         )  # fmt: skip
 
@@ -225,7 +244,8 @@ class Engine:
         if self._pages:
             paged = PagedScheduler if base.packed else PaddedScheduler
             self._scheduler = paged(limits.step_tokens, self._cache.pool, limits.sequences, self._pages)
-        runner, overlap = ModelRunner(base, self._cache.resident), backend.kernels.overlaps and base.packed
+        runner = ModelRunner(base, self._cache.resident, workers.running if workers else None)
+        overlap = backend.kernels.overlaps and base.packed
         speculator = None
         if (
             settings.speculation == "auto"
@@ -242,7 +262,8 @@ class Engine:
         labels = model.labels if {"text-classification", "token-classification"} & set(served) else ()
         return BaseInfo(
             settings.model, fingerprint.result(), base.quantization, backend.device.type, served, limits.window,
-            base.weight_bytes, labels, model.attention_shape, model.embedding_window,
+            base.weight_bytes + sum(shard_bytes[1:]), labels, model.attention_shape, model.embedding_window,
+            shard_bytes,
         )  # fmt: skip
 
     def _iterate(self) -> None:
@@ -351,11 +372,5 @@ class Engine:
             self._pages.forget(matches)
 
 
-def _compute_with(threads: int) -> None:
-    """Sets the calling thread's count. torch overwrites it on a thread's first use, so that is triggered first."""
-    torch.get_num_threads()
-    torch.set_num_threads(threads)
-
-
 def _compute_alone() -> None:
-    _compute_with(1)
+    resources.compute_with(1)

@@ -1,6 +1,7 @@
 """Runs a `Batch`: the backbone for all of it, then each row through its own head, then the sampler."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from loramux.engine.models.readout import HeadCall, Readout
 from loramux.engine.sampler import Sampler
 from loramux.engine.sequence import NO_ADAPTER
 from loramux.engine.transfer import Download
+
+Lockstep = Callable[[Batch, Sequence[FlatAdapter | None]], AbstractContextManager[None]]
 
 
 class RunningStep:
@@ -29,10 +32,12 @@ class RunningStep:
 
 
 class ModelRunner:
-    """`adapters` has the resident adapters, by slot."""
+    """`adapters` has the resident adapters, by slot. `lockstep` has a split base's other workers run each batch."""
 
-    def __init__(self, base: Base, adapters: Mapping[int, FlatAdapter]) -> None:
-        self._base, self._adapters = base, adapters
+    def __init__(
+        self, base: Base, adapters: Mapping[int, FlatAdapter], lockstep: Lockstep | None = None
+    ) -> None:
+        self._base, self._adapters, self._lockstep = base, adapters, lockstep
         self._sampled = torch.empty(0)  # by the last step, on the device
 
     def run(self, batch: Batch) -> RunningStep:
@@ -55,14 +60,22 @@ class ModelRunner:
         kv_copies = None if batch.kv_copies is None else inputs.add(batch.kv_copies)
         inputs.send()
 
-        if kv_copies is not None:
-            base.backbone.copy_kv(*kv_copies)
-        hidden, attention = forward(self._sampled)
+        with self._lockstep(batch, adapters) if self._lockstep else nullcontext():
+            if kv_copies is not None:
+                base.backbone.copy_kv(*kv_copies)
+            hidden, attention = forward(self._previous_tokens(batch))
         reads = readout(hidden, attention)
         choices = [sampler(head(hidden), self._sampled) for head, sampler in samplers]
         step = RunningStep(Download([*reads, *choices], inputs.device), readout, adapters)
         self._sampled = _first_columns(choices)
         return step
+
+    def _previous_tokens(self, batch: Batch) -> Tensor:
+        """Only a split base's leader samples, so it shares those that the batch stands in for."""
+        workers = self._base.backend.group
+        if workers.size > 1 and (count := -int(batch.token_ids.min())) > 0:
+            return workers.leaders(self._sampled, count)
+        return self._sampled
 
     def recover(self) -> None:
         """After a step that failed."""

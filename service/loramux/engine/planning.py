@@ -30,8 +30,9 @@ class Planner:
         self._own_heads = base.blueprint.own_heads
         self._templates_embeddings = bool(base.pooling and base.pooling.messages)
         config = base.backbone.model.config
+        has_all_heads = base.packed and base.backend.group.size == 1
         self._attention_shape = (
-            (config.num_hidden_layers, config.num_attention_heads) if base.packed else None
+            (config.num_hidden_layers, config.num_attention_heads) if has_all_heads else None
         )
 
     def model(self, adapter: Traits | None, inputs: int = 1) -> TaskModel:

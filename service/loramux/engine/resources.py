@@ -28,6 +28,16 @@ def usable_cores() -> int:
     return max(1, min(cores, quota // period))
 
 
+def worker_threads(settings: EngineSettings) -> int:
+    return settings.threads or max(usable_cores() // settings.tensor_parallel, 1)
+
+
+def compute_with(threads: int) -> None:
+    """Sets the calling thread's count. torch overwrites it on a thread's first use, so that is triggered first."""
+    torch.get_num_threads()
+    torch.set_num_threads(threads)
+
+
 def free_bytes(settings: EngineSettings, backend: Backend) -> int:
     if backend.on_gpu:
         torch.cuda.empty_cache()
@@ -59,7 +69,7 @@ def choose_quantization(
     `decodes` says whether its steps have few rows, and so are bound by reading the weights.
     """
     tables = sum(module.weight.numel() for module in empty.modules() if isinstance(module, nn.Embedding))
-    others = sum(parameter.numel() for parameter in empty.parameters()) - tables
+    others = (sum(parameter.numel() for parameter in empty.parameters()) - tables) / _cards(backend)
     float_bytes = backend.dtype.itemsize
     each = _BYTES_PER_WEIGHT | {"none": float_bytes}
     sizes = {form: tables * float_bytes + others * nbytes for form, nbytes in each.items()}
@@ -83,15 +93,20 @@ def keep_quantization(settings: EngineSettings, stored: str, files: list[Path], 
             f"{settings.model} is already quantized with {stored}, so it cannot be served as "
             f"`quantization: {settings.quantization}`. Set this base's `quantization` to auto."
         )
-    _require_room(settings, stored, sum(file.stat().st_size for file in files), backend)
+    _require_room(settings, stored, sum(file.stat().st_size for file in files) / _cards(backend), backend)
     return stored
+
+
+def _cards(backend: Backend) -> int:
+    """How many memories the layers are split among. Workers on a CPU share one."""
+    return backend.group.size if backend.on_gpu else 1
 
 
 def _require_room(settings: EngineSettings, quantization: str, needed: float, backend: Backend) -> None:
     if needed > (free := free_bytes(settings, backend)):
-        advice = "Choose a smaller model" + (
-            ", or quantization nf4" if quantization in ("none", "int8") else ""
-        )
+        advice = "Choose a smaller model"
+        advice += ", or quantization nf4" if quantization in ("none", "int8") else ""
+        advice += ", or more cards with `tensor_parallel`" if backend.on_gpu else ""
         raise StartupError(
             f"Too little memory for {settings.model}: as {quantization} it needs {needed / GIB:.1f} GiB, and "
             f"{max(free, 0) / GIB:.1f} GiB is free on {backend.device.type}. {advice}."

@@ -12,7 +12,7 @@ from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch, BatchFormat, batch_of_texts
 from loramux.engine.model_runner import ModelRunner
 from loramux.engine.models.base import Base
-from loramux.engine.models.families import Shape, kv_shape_of
+from loramux.engine.models.families import Shape
 from loramux.engine.resources import GIB
 from loramux.engine.sampling_batch import SamplingBatch
 from loramux.engine_settings import EngineSettings
@@ -37,8 +37,17 @@ class Limits:
     draft_rows: int  # drafts fill a step up to this many tokens
 
 
+def make_ready(base: Base, settings: EngineSettings) -> Limits:
+    """Gives a base that has just loaded its KV cache and its CUDA graphs. A split base's workers all call it."""
+    limits, form = choose_limits(base, settings), base.batch_format(settings.kv_page_tokens)
+    attach_kv_cache(base, form, limits.kv_pages, limits.step_tokens, limits.sequences)
+    base.backbone.reserve(limits.kv_pages * settings.kv_page_tokens)
+    if base.backend.kernels.captures:
+        base.check_graphs()
+    return limits
+
+
 def choose_limits(base: Base, settings: EngineSettings) -> Limits:
-    """Called once the weights are loaded."""
     on_gpu, encoder = base.backend.on_gpu, base.backbone.shape is Shape.ENCODER
     # On a CPU, larger steps are hardly more efficient, and a new request waits for two of them.
     step_tokens = settings.max_batch_tokens or (_GPU_STEP_TOKENS if on_gpu else 256 if encoder else 192)
@@ -47,7 +56,9 @@ def choose_limits(base: Base, settings: EngineSettings) -> Limits:
     adapter_bytes = min(settings.adapter_cache_bytes, free // 4)
     window, pages, kv_tokens = base.blueprint.window, 0, 0
     if not encoder:
-        pages = _kv_pages(base, settings, step_tokens, sequences, free, adapter_bytes)
+        pages = base.backend.group.least(
+            _kv_pages(base, settings, step_tokens, sequences, free, adapter_bytes)
+        )
         kv_tokens = pages * settings.kv_page_tokens
         window = min(window, kv_tokens)
         if on_gpu and not settings.max_sequences:
@@ -65,9 +76,7 @@ def attach_kv_cache(base: Base, form: BatchFormat, pages: int, step_tokens: int,
     backbone, backend = base.backbone, base.backend
     kv_cache = None
     if form.page_tokens:
-        kv_cache = KvCache(
-            kv_shape_of(backbone.model.config), pages, form.page_tokens, backend.device, backend.dtype
-        )
+        kv_cache = KvCache(backbone.kv_shape, pages, form.page_tokens, backend.device, backend.dtype)
     backbone.attach(kv_cache, step_tokens, sequences)
 
 
@@ -75,7 +84,7 @@ def _kv_pages(
     base: Base, settings: EngineSettings, step_tokens: int, sequences: int, free: int, adapter_bytes: int
 ) -> int:
     page_tokens, nbytes = settings.kv_page_tokens, settings.kv_cache_bytes
-    token_bytes = 2 * math.prod(kv_shape_of(base.backbone.model.config)) * base.backend.dtype.itemsize
+    token_bytes = 2 * math.prod(base.backbone.kv_shape) * base.backend.dtype.itemsize
     longest = base.blueprint.window + page_tokens
     if not base.packed:  # Padding may double what is held, and a source comes on top.
         token_bytes, longest = 2 * token_bytes, 2 * longest

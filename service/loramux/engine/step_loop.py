@@ -15,6 +15,7 @@ import torch
 from loramux.engine import beam_layout
 from loramux.engine.batch import Batch, BatchFormat, StepOutput, build_batch, rows_due
 from loramux.engine.model_runner import ModelRunner, RunningStep
+from loramux.engine.parallel.group import WorkerLost
 from loramux.engine.scheduler import Scheduler
 from loramux.engine.sequence import NO_ADAPTER, Chunk, Request, Sequence
 from loramux.engine.spare_time import SpareTime
@@ -101,8 +102,8 @@ class StepLoop:
         try:
             batch = build_batch(chunks, self._form)
             running = self._runner.run(batch)
-        except torch.AcceleratorError:
-            raise  # The CUDA context is lost, and with it the engine.
+        except (torch.AcceleratorError, WorkerLost):
+            raise  # The CUDA context or a worker is lost, and with it the engine.
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
                 return Overloaded("The model ran out of memory on this input. Shorten it, or try again.")

@@ -9,6 +9,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from loramux.engine.lora.table import FlatAdapter
+
 STAGING_BYTES = 32 << 20
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned.
 
@@ -118,10 +120,10 @@ class SideStream:
     def current(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
-    def upload(self, tensor: Tensor) -> Tensor:
+    def upload(self, adapter: FlatAdapter) -> FlatAdapter:
         """Returns once the copy is whole. Its memory can be reused as soon as it is dropped, so steps hold it."""
         with self.current():
-            return tensor.to(self._device)
+            return FlatAdapter(adapter.spec, adapter.buffer.to(self._device))
 
 
 def _view(buffer: Tensor, start: int, stop: int, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:

@@ -62,14 +62,14 @@ class Adapters:
         """Begin an upload. Entering refuses a bad name, base or scope before any byte is read."""
         tenant = caller.tenant_for("manage")
         check_name("An adapter's name", name)
-        if base not in self._pools:
+        if (pool := self._pools.get(base)) is None:
             raise NotFound(f"There is no base {quoted(base)}. The bases are {', '.join(self._pools)}.")
         if name in self._pools and self._cache.adapter(tenant.id, name) is None:
             raise AlreadyExists(f"`{name}` is the name of a base. Give the adapter another.")
         if self._cache.state != "ok" or if_match is not None:
             await self._cache.refresh()
         check_revision(name, self._cache.adapter(tenant.id, name), if_match)
-        self._pools[base].check(None)
+        pool.check(None)
         with self._uploader.workspace(tenant.id) as work:
             (work / "sent").mkdir()
             yield Upload(
@@ -78,7 +78,7 @@ class Adapters:
                 caller.actor,
                 tenant.id,
                 name,
-                self._pools[base],
+                pool,
                 activate,
                 allow_other_base,
                 if_match,

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 
 from loramux.errors import DeadlineExceeded, InvalidInput, LoramuxError
+from loramux.estimates import expected_tokens
 from loramux.gateway.messages import SILENCE_SECONDS, Envelope, Greeting, PeerLost, ReplicaStatus
+from loramux.gateway.router import ReplicaLoad
 from loramux.jobs import Delta, Done, Failed, Job
 
 _ENVELOPE_BYTES = 16 << 20
@@ -32,6 +34,7 @@ class PendingJob:
         "outcome",
         "payload",
         "streamed",
+        "tokens",
         "tried",
     )
 
@@ -45,6 +48,7 @@ class PendingJob:
             self.payload = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
         except RecursionError:
             raise InvalidInput("The request is nested too deeply.") from None
+        self.tokens = expected_tokens(job)
         self.client: EngineClient | None = None
         self.tried: tuple[str, ...] = ()  # replicas
         self.deltas: list[Delta] = []  # not yet taken by the caller
@@ -52,7 +56,7 @@ class PendingJob:
         self.outcome: Done | LoramuxError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    def prepare_retry(self) -> None:
+    def renew_timeout(self) -> None:
         job = dataclasses.replace(self.job, timeout=max(self.deadline - time.monotonic(), 1e-3))
         self.payload = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
 
@@ -105,6 +109,7 @@ class EngineClient:
         self.peer = greeting.peer
         self.info = greeting.info
         self.draining = False
+        self.load = ReplicaLoad(greeting.replica)
         self.jobs: dict[str, PendingJob] = {}
         self.charges: dict[str, Charge] = {}  # of the jobs that were sent, withdrawn ones too, until they end
         self._unsent: dict[str, PendingJob] = {}
@@ -113,7 +118,10 @@ class EngineClient:
         self._on_status = on_status
         self._sender = asyncio.create_task(self._send())
 
-    def submit(self, pending: PendingJob) -> None:
+    def submit(self, pending: PendingJob, chat_turn: int | None = None) -> None:
+        if chat_turn is not None:
+            self._next.chat_turns.append(chat_turn)
+        self.load.add(pending.job, pending.tokens)
         pending.client = self
         pending.tried += (self.replica,)
         self.jobs[pending.job.id] = self._unsent[pending.job.id] = pending
@@ -124,6 +132,7 @@ class EngineClient:
         pending = self.jobs.pop(job_id, None)
         if pending is not None:
             pending.client = None
+            self.load.add(pending.job, -pending.tokens)
         return pending
 
     def withdraw(self, pending: PendingJob) -> None:
@@ -163,7 +172,7 @@ class EngineClient:
 
     def _next_envelope(self) -> Envelope:
         envelope, self._next = self._next, Envelope()
-        size = 0
+        envelope.tokens, size = self.load.own, 0
         for job_id in list(self._unsent):
             if size > _ENVELOPE_BYTES:
                 return envelope

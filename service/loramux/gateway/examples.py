@@ -11,7 +11,7 @@ from loramux.errors import LoramuxError
 from loramux.gateway.adapters import Adapters
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.pool import EnginePool
-from loramux.gateway.types import TENANT_SCOPES, Caller
+from loramux.gateway.types import ANSWERING, TENANT_SCOPES, Caller
 from loramux.store.catalog import Catalog
 from loramux.store.records import DEFAULT_TENANT
 
@@ -23,7 +23,7 @@ _NAMES = ("banking77", "entities")
 
 async def give_examples(cache: CatalogCache, pools: Mapping[str, EnginePool], adapters: Adapters) -> None:
     """Once only, so that deleted examples stay deleted. After a failure the next start tries again."""
-    while _BASE in pools and pools[_BASE].state != "ready":
+    while not pools or (_BASE in pools and pools[_BASE].state not in ANSWERING):
         await asyncio.sleep(0.1)
     tenant = cache.tenants_by_name[DEFAULT_TENANT]
     try:

@@ -13,6 +13,7 @@ from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.pool import EnginePool
 from loramux.gateway.scoring import Scoring
 from loramux.gateway.shadows import RunInBackground
+from loramux.gateway.types import ANSWERING
 from loramux.store.gates import GateEditor, read_gate
 from loramux.store.records import Version
 
@@ -54,7 +55,7 @@ class Gatekeeper:
         """However long a base takes to load, its versions wait for it."""
         assert version.evaluation is not None
         pool = self._pools.get(version.base)
-        return version.evaluation.held_until < time.time() and (pool is None or pool.state == "ready")
+        return version.evaluation.held_until < time.time() and (pool is None or pool.state in ANSWERING)
 
     async def _attempt(self, tenant_id: str, version: Version) -> None:
         """Whatever goes wrong, the hold runs out and the version is taken up again."""

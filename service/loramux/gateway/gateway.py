@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 from collections.abc import Mapping
 
@@ -19,16 +20,18 @@ from loramux.gateway.meter import Meter
 from loramux.gateway.metrics import Metrics
 from loramux.gateway.models import Models
 from loramux.gateway.pool import EnginePool
+from loramux.gateway.shared_limits import SharedLimits
 from loramux.gateway.tenants import Tenants
 from loramux.gateway.tracing import open_tracer
-from loramux.gateway.types import Readiness
+from loramux.gateway.types import ANSWERING, Readiness
 from loramux.gateway.uploading import Uploader
 from loramux.gateway.usage import Usage
-from loramux.jobs import EngineStats
 from loramux.store import tenants
 from loramux.store.adapter_store import AdapterStore
 from loramux.store.catalog import Catalog
 from loramux.store.records import DEFAULT_TENANT, Limits
+
+log = logging.getLogger(__name__)
 
 
 class Gateway:
@@ -37,15 +40,17 @@ class Gateway:
     The protocols call `inference`, `models`, `adapters`, `tenants` and `usage`.
     """
 
-    def __init__(
-        self, config: Config, catalog: Catalog, adapter_store: AdapterStore, fleets: Mapping[str, Fleet]
-    ) -> None:
+    def __init__(self, config: Config, catalog: Catalog, adapter_store: AdapterStore, peer: Peer) -> None:
+        """`peer` is how engines reach `greet` and `deliver`."""
         self.config = config
         self.limits: RequestLimits = config.limits
         self.draining = False
         self._id = secrets.token_hex(8)
         self._cache = CatalogCache(catalog, config.store.max_stale_seconds)
-        self._pools = {name: EnginePool(name, fleet, self._observe) for name, fleet in fleets.items()}
+        self._peer = peer
+        self._pools: dict[str, EnginePool] = {}  # of the bases that requests can name
+        self._maintained: dict[EnginePool, asyncio.Task[None]] = {}  # with those that are retired
+        self._has_loaded = False
         self.metrics = Metrics(self._cache, self._pools)
         self._tracer = open_tracer()
         self._meter = Meter(self._id, self._cache)
@@ -72,14 +77,16 @@ class Gateway:
         """Ready once every base has loaded, and from then on while any base can answer. Does no I/O."""
         bases = {name: pool.state for name, pool in self._pools.items()}
         store = self._cache.state
-        serving = "ready" in bases.values() and "loading" not in bases.values() and store != "unavailable"
+        self._has_loaded |= bool(bases) and "loading" not in bases.values()
+        answering = any(state in ANSWERING for state in bases.values())
+        serving = self._has_loaded and answering and store != "unavailable"
         examples_done = self._examples is None or self._examples.done()
         return Readiness(serving and examples_done and not self.draining, bases, store, self.draining)
 
     # The rest is for the process that holds the gateway, and for engine replicas.
 
-    async def start(self, peer: Peer) -> None:
-        """Read the catalog and begin to look for engines. `peer` is how they reach `greet` and `deliver`."""
+    async def start(self, fleets: Mapping[str, Fleet]) -> None:
+        """Read the catalog and begin to look for engines."""
         await self._collector.renew_lease()
         await self._cache.refresh()
         examples_due = self.config.examples and not await self._cache.read(Catalog.examples_given)
@@ -91,7 +98,7 @@ class Gateway:
                 await self._cache.write("server", lambda edit: tenants.create(edit, tenant))
             await self._cache.refresh()
         await self._inventory.count()
-        searches = [pool.maintain(self._id, peer) for pool in self._pools.values()]
+        self.set_bases(fleets)
         gatekeeper = Gatekeeper(self._cache, self._pools, self.inference.run_in_background)
         loops = (
             self._cache.follow(),
@@ -99,16 +106,32 @@ class Gateway:
             self._inventory.run(),
             self._meter.run(),
             gatekeeper.run(),
+            SharedLimits(self.inference.throttle).run(self._id, self._cache),
         )
-        self._loops = [asyncio.create_task(loop) for loop in (*loops, *searches)]
+        self._loops = [asyncio.create_task(loop) for loop in loops]
         if examples_due:
             self._examples = asyncio.create_task(give_examples(self._cache, self._pools, self.adapters))
+
+    def set_bases(self, fleets: Mapping[str, Fleet]) -> None:
+        """Serve these from now on. A base that is no longer among them still finishes its requests."""
+        for base, pool in list(self._pools.items()):
+            if fleets.get(base) is not pool.fleet:
+                self._pools.pop(base).retired = True
+                log.info("base_removed", extra={"base": base})
+        self._maintained = {
+            pool: task for pool, task in self._maintained.items() if not (pool.retired and task.done())
+        }
+        for base, fleet in fleets.items():
+            if base not in self._pools:
+                pool = self._pools[base] = EnginePool(base, fleet, self._id, self._peer, self.metrics.observe)
+                self._maintained[pool] = asyncio.create_task(pool.maintain())
+                self.metrics.add_base(base)
 
     def base_tasks(self) -> dict[str, tuple[str, ...]]:
         return {name: pool.info.tasks for name, pool in self._pools.items() if pool.info}
 
     def check_health(self) -> None:
-        for loop in self._loops:
+        for loop in (*self._loops, *(self._maintained[pool] for pool in self._pools.values())):
             if loop.done():
                 raise RuntimeError("One of the gateway's loops has ended.") from loop.exception()
 
@@ -118,9 +141,9 @@ class Gateway:
         if not loops:
             return
         self.draining = True
-        for task in filter(None, [*loops, self._examples]):
+        for task in filter(None, [*loops, *self._maintained.values(), self._examples]):
             task.cancel()
-        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+        await asyncio.gather(*(pool.close() for pool in self._maintained))
         await self.inference.close()
         await self._meter.close()
         await self._collector.close()
@@ -129,10 +152,7 @@ class Gateway:
             await asyncio.to_thread(self._tracer.close)
 
     def greet(self, greeting: Greeting) -> bool:
-        return self._pools[greeting.base].greet(greeting)
+        return greeting.base in self._pools and self._pools[greeting.base].greet(greeting)
 
     def deliver(self, base: str, session: str, events: bytes) -> bool:
-        return self._pools[base].deliver(session, events)
-
-    def _observe(self, base: str, stats: EngineStats) -> None:
-        self.metrics.observe(base, stats)
+        return any(pool.deliver(session, events) for pool in self._maintained if pool.base == base)

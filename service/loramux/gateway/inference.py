@@ -29,7 +29,7 @@ from loramux.gateway.shadows import Shadows
 from loramux.gateway.throttle import Throttle
 from loramux.gateway.tracing import Tracer
 from loramux.gateway.types import TENANT_SCOPES, Answer, Caller, InferenceRequest
-from loramux.jobs import Background, Delta, Done, Job
+from loramux.jobs import Background, Delta, Done, Failed, Job
 from loramux.logs import Repeats
 from loramux.store.records import DEFAULT_TENANT, Adapter, Tenant, Version
 
@@ -91,7 +91,7 @@ class Inference:
         self._tracer = tracer
         self._shadows = Shadows(self.run_in_background, cache, pools, meter)
         self._admin_hash = hash_secret(config.admin_key.get_secret_value()) if config.admin_key else None
-        self._throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
+        self.throttle = Throttle(config.tenant_defaults, config.limits.max_pending_bytes)
         self._running: Counter[int] = Counter()  # requests, by the catalog's revision at their admission
         self._job_ids = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
         self._warnings = Repeats()  # asked before logging, because a log record costs as much as a refusal
@@ -153,8 +153,7 @@ class Inference:
             pending = self._make_job(tenant, state, stream)
             with self._admitted(tenant, pending):
                 state.pending, state.submitted = pending, time.monotonic()
-                self._pools[state.base].submit(pending)
-                await pending.wait()
+                await self._pools[state.base].run(pending, state.version)
                 if isinstance(pending.outcome, LoramuxError) and not pending.deltas:
                     raise pending.outcome
                 yield state
@@ -171,9 +170,8 @@ class Inference:
         self._use(version, state)
         pending = self._make_job(tenant, state, False, kind)
         with self._tracked(pending):
-            self._pools[state.base].submit(pending)
             try:
-                await pending.wait()
+                await self._pools[state.base].run(pending, version)
             finally:
                 pending.end(errors.Cancelled())
         if isinstance(pending.outcome, LoramuxError):
@@ -247,19 +245,25 @@ class Inference:
             self._tracer is not None,
             background,
         )
-        charge = self._meter.account(tenant.id, state.base, version, request.task, tokens=not background)
+        account = self._meter.account(tenant.id, state.base, version, request.task, tokens=not background)
+
+        def charge(ending: Done | Failed) -> None:
+            account(ending)
+            if not background:
+                self.throttle.spend(tenant.id, ending.prompt_tokens + ending.generated_tokens)
+
         return PendingJob(job, version.base_fingerprint if version else None, state.started + timeout, charge)
 
     @contextlib.contextmanager
     def _admitted(self, tenant: Tenant, pending: PendingJob) -> Iterator[None]:
-        """The admission check: raises unless the tenant's rate, concurrency and memory allow the job."""
+        """The admission check: raises unless the tenant's rates, concurrency and memory allow the job."""
         size_bytes = len(pending.payload)
-        self._throttle.acquire(tenant, size_bytes)
+        self.throttle.acquire(tenant, size_bytes, pending.tokens)
         try:
             with self._tracked(pending):
                 yield
         finally:
-            self._throttle.release(tenant.id, size_bytes)
+            self.throttle.release(tenant.id, size_bytes, pending.tokens)
 
     @contextlib.contextmanager
     def _tracked(self, pending: PendingJob) -> Iterator[None]:
@@ -345,7 +349,7 @@ class Inference:
 
     def _forget(self, tenant: Tenant, version: Version | None) -> None:
         if version is None:
-            self._throttle.forget(tenant.id)
+            self.throttle.forget(tenant.id)
 
 
 def _draw_by_traffic(adapter: Adapter) -> Version:

@@ -45,6 +45,7 @@ class Greeting:
     session: str
     peer: Peer
     info: BaseInfo
+    scales_to_zero: bool
 
 
 @dataclass(slots=True)
@@ -53,12 +54,18 @@ class Envelope:
     cancels: list[str] = field(default_factory=list)
     forgets: list[tuple[str, str | None]] = field(default_factory=list)  # tenant id, and a digest or all
     ping: bool = False
+    # For the other gateways' routers:
+    tokens: int = 0  # of all this gateway's jobs on the replica
+    chat_turns: list[int] = field(default_factory=list)  # of these jobs
 
 
 @dataclass(slots=True)
 class ReplicaStatus:
     draining: bool  # it is about to stop: send it jobs only if there is no other
     stats: EngineStats | None  # with a ping, and to one gateway only, so that sums count everything once
+    # What the other gateways' envelopes said:
+    tokens: int
+    chat_turns: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +106,14 @@ Check = UploadCheck | BlendCheck
 class Fleet(Protocol):
     """All of a base's replicas, whichever they are just now."""
 
+    idle: bool  # it has none, and needs none until it is woken
+    failed: bool  # it has none, since they die or cannot start
+
     def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
         """Ask each replica to greet this gateway, unless it has one of these sessions. Does not wait."""
+
+    async def wake(self) -> None:
+        """Ask for a replica. The wish stands until this returns or is cancelled."""
 
     async def admit(self, check: Check) -> Candidate:
         """Have any replica run the check. Raises the reason for a refusal, or `PeerLost`."""

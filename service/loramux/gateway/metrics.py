@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.pool import EnginePool
+from loramux.gateway.types import ANSWERING
 from loramux.jobs import Done, EngineStats
 from loramux.store.records import Tenant, Version
 
@@ -90,10 +91,12 @@ class Metrics:
             "adapter_request_duration_seconds", "Successful requests by version.", _FEW_SECONDS, *by_version
         )
         self._engine = {name: histogram(name, *rest, "base") for name, rest in _ENGINE_HISTOGRAMS.items()}
-        for by_base in (self._duration, self._queue, *self._engine.values()):
-            self._nameless.register(by_base)
-            for base in pools:
-                by_base.labels(base)
+        self._cold = prometheus.Counter(
+            "cold_requests", "Answered requests that waited for their adapter to load.", ("base",), **common
+        )
+        self._by_base: list[Any] = [self._duration, self._queue, self._cold, *self._engine.values()]
+        for family in self._by_base:
+            self._nameless.register(family)
         for counter in self._tenant_counters:
             self.registry.register(counter.by_tenant)
             self._nameless.register(counter.total)
@@ -101,6 +104,10 @@ class Metrics:
             registry.register(_Gauges(cache, pools))
             prometheus.ProcessCollector(registry=registry)
         cache.removal_listeners.append(self._drop)
+
+    def add_base(self, base: str) -> None:
+        for family in self._by_base:
+            family.labels(base)
 
     def record(self, sample: Sample) -> None:
         # A request that outlived its tenant or its version must not bring their series back.
@@ -111,6 +118,8 @@ class Metrics:
             self._series(self._duration, base).observe(sample.seconds)
         if done is not None:
             self._series(self._queue, base).observe(done.queue_seconds)
+            if done.cold:
+                self._series(self._cold, base).inc()
             self._count(self._prompt_tokens, done.prompt_tokens, name, base)
         if generated := done.generated_tokens if done else sample.streamed:
             self._count(self._generation_tokens, generated, name, base)
@@ -157,7 +166,8 @@ class _Gauges(Collector):
         self._pools = pools
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        reports = {base: list(pool.stats.values()) for base, pool in self._pools.items()}
+        pools = dict(self._pools)  # A scrape has a thread of its own.
+        reports = {base: list(pool.stats.values()) for base, pool in pools.items()}
         for name, help in _ENGINE_GAUGES.items():
             sums = {base: sum(getattr(stats, name) for stats in own) for base, own in reports.items()}
             yield _by_base(name, help, sums)
@@ -168,8 +178,8 @@ class _Gauges(Collector):
         yield _by_base(
             "engine_replicas", "Replicas running.", {base: len(own) for base, own in reports.items()}
         )
-        ready = {base: pool.state == "ready" for base, pool in self._pools.items()}
-        yield _by_base("base_up", "Whether this gateway reaches a replica.", ready)
+        ready = {base: pool.state in ANSWERING for base, pool in pools.items()}
+        yield _by_base("base_up", "Whether this gateway reaches a replica, or can wake one.", ready)
         reachable = self._cache.state == "ok"
         yield GaugeMetricFamily("loramux_catalog_up", "Whether this gateway reaches the database.", reachable)
 

@@ -7,8 +7,10 @@ from loramux.gateway.catalog_cache import CatalogCache
 from loramux.gateway.inference import Inference
 from loramux.gateway.inventory import Inventory
 from loramux.gateway.pool import EnginePool
-from loramux.gateway.types import Caller, ModelDescription
+from loramux.gateway.types import ANSWERING, Caller, ModelDescription
 from loramux.store.records import Adapter, Tenant
+
+_WAKE_SECONDS = 600
 
 
 class Models:
@@ -30,10 +32,17 @@ class Models:
         return [self._describe(tenant, name) for name in names]
 
     async def get(self, caller: Caller, model: str) -> ModelDescription:
-        """Describe `bert`, `intent` or `intent@3`."""
+        """Describe `bert`, `intent` or `intent@3`. An idle base is woken if its tasks are not yet known."""
         tenant = caller.tenant_for("infer")
         await self._inventory.recount(tenant.id)
+        if self._inference.find_model(tenant, model) is None and self._pools[model].info is None:
+            await self._pools[model].wake(_WAKE_SECONDS)
         return self._describe(tenant, model)
+
+    async def can_answer(self, caller: Caller, model: str) -> bool:
+        tenant = caller.tenant_for("infer")
+        await self._inventory.recount(tenant.id)
+        return self._describe(tenant, model).state in ANSWERING
 
     def _describe(self, tenant: Tenant, model: str) -> ModelDescription:
         found = self._inference.find_model(tenant, model)

@@ -21,6 +21,7 @@ MAX_KEY_NAME = 100
 _RANGES = {
     "weight": (0.001, 1000, False),
     "requests_per_second": (0.001, 10**9, False),
+    "tokens_per_minute": (1, 2**53, True),
     "max_concurrent_requests": (1, 10**9, True),
     "max_adapters": (0, 10**9, True),
     "max_storage_bytes": (0, 2**53, True),

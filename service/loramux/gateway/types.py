@@ -11,10 +11,11 @@ from loramux.store.records import Key, Tenant
 
 T = TypeVar("T")
 Scope = Literal["infer", "manage", "admin", "any"]  # every key has "any"
-BaseState = Literal["loading", "ready", "unavailable"]
+BaseState = Literal["loading", "ready", "idle", "unavailable"]  # idle: scaled to zero, and a request wakes it
 ModelState = Literal[BaseState, "missing"]
 
 TENANT_SCOPES = ("infer", "manage")
+ANSWERING = ("ready", "idle")  # the states in which a base takes requests
 
 
 @dataclass(frozen=True, slots=True)

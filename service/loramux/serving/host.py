@@ -33,6 +33,7 @@ from loramux.store.releases import Candidate
 log = logging.getLogger(__name__)
 
 COALESCE_SECONDS = 0.04  # after a stream's first token, its tokens are batched for up to this long
+_LEAST_LOAD = 0.001
 _GREETING_SECONDS = 3.0  # how long a gateway may take to receive a new session's greeting
 
 
@@ -62,6 +63,8 @@ class _Session:
         self.peer = peer
         self.opened_at = self.heard_at = time.monotonic()
         self.jobs: dict[str, bool] = {}  # for each unfinished job, whether it has sent a token
+        self.tokens = 0
+        self.others_chat_turns: list[int] = []  # since its last envelope
         self.events: list[Event] = []
         self.sending = False
         self.due = asyncio.Event()
@@ -101,7 +104,13 @@ class EngineHost:
     """Every method runs on one event loop."""
 
     def __init__(
-        self, base: str, replica: str, engine: Engine, adapter_store: AdapterStore, peer: Peer
+        self,
+        base: str,
+        replica: str,
+        engine: Engine,
+        adapter_store: AdapterStore,
+        peer: Peer,
+        scales_to_zero: bool,
     ) -> None:
         """`peer` is how gateways reach `post` and `leave`."""
         self._base = base
@@ -110,14 +119,19 @@ class EngineHost:
         self._adapter_store = adapter_store
         self._peer = peer
         self._sessions: dict[str, _Session] = {}  # oldest first
+        self._scales_to_zero = scales_to_zero
         self._draining = False
+        self._checks = 0  # under way
+        self._used = True  # since `take_load` was last called
         self._check_threads = ThreadPoolExecutor(2, "check")
         self._watchdog = asyncio.create_task(self._watch())
 
-    @property
-    def load(self) -> int:
-        """Jobs waiting or running."""
-        return sum(len(session.jobs) for session in self._sessions.values())
+    def take_load(self) -> float:
+        """Jobs and checks, waiting or running. It is 0 only if there have been none since the last call."""
+        used, self._used = self._used, False
+        return (
+            self._checks + sum(len(session.jobs) for session in self._sessions.values()) or used * _LEAST_LOAD
+        )
 
     def connect(self, gateway_id: str, gateway: Peer, known: Collection[str]) -> None:
         for session in [each for each in self._sessions.values() if each.gateway_id == gateway_id]:
@@ -143,7 +157,12 @@ class EngineHost:
         for tenant_id, digest in envelope.forgets:
             self._engine.forget(tenant_id, digest)
         reports = envelope.ping and session is next(iter(self._sessions.values()))
-        return ReplicaStatus(self._draining, self._engine.take_stats() if reports else None)
+        others = [each for each in self._sessions.values() if each is not session]
+        for other in others:
+            other.others_chat_turns += envelope.chat_turns
+        session.tokens, turns, session.others_chat_turns = envelope.tokens, session.others_chat_turns, []
+        stats = self._engine.take_stats() if reports else None
+        return ReplicaStatus(self._draining, stats, sum(other.tokens for other in others), turns)
 
     def leave(self, session_id: str) -> None:
         session = self._sessions.pop(session_id, None)
@@ -156,6 +175,7 @@ class EngineHost:
             self._engine.cancel(job_id)
 
     async def admit(self, check: Check) -> Candidate:
+        self._checks += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._check_threads, self._try, check)
         except LoramuxError:
@@ -165,6 +185,8 @@ class EngineHost:
             raise LoramuxError(
                 "The server failed while checking the adapter. Its log has the cause."
             ) from None
+        finally:
+            self._checks, self._used = self._checks - 1, True
 
     def check_health(self) -> None:
         self._engine.check_health()
@@ -185,7 +207,7 @@ class EngineHost:
         await asyncio.to_thread(self._engine.close)
 
     def _submit(self, session: _Session, job: Job) -> None:
-        session.jobs[job.id] = False
+        session.jobs[job.id], self._used = False, True
         try:
             self._engine.submit(job, session.emit)
         except LoramuxError as error:
@@ -239,7 +261,9 @@ class EngineHost:
             return self._engine.blend(folders, destination)
 
     async def _send(self, session: _Session) -> None:
-        greeting = Greeting(self._base, self._replica, session.id, self._peer, self._engine.info)
+        greeting = Greeting(
+            self._base, self._replica, session.id, self._peer, self._engine.info, self._scales_to_zero
+        )
         try:
             wanted = await _call(session.peer, "greet", greeting)
             while wanted:

@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
-import pickle
+import queue
 import select
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,13 +18,15 @@ from typing import Any, NoReturn
 
 import psutil
 
+from loramux import logs
 from loramux.config import LISTENER_VARIABLES, Config
-from loramux.errors import StartupError
+from loramux.errors import LoramuxError, StartupError
 from loramux.logs import LOG_PIPE_VARIABLE, lifecycle
 from loramux.serving import DEFAULT_ENGINE, private_ray
 from loramux.serving.sockets import check_listeners
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_RELOADED = ("bases", "quantization", "examples")
 _SHUTDOWN_SECONDS = 30  # beyond the drain
 
 # Hears how the start is going: an event's name and its fields. The last is "ready".
@@ -33,21 +37,62 @@ class _Stopped(BaseException):
     """A signal came while there was nothing to drain, or came twice."""
 
 
-def run(
-    config: Config, engine: str = DEFAULT_ENGINE, progress: Progress = lambda event, fields: None
-) -> None:
+def run(config: Config, read_config: Callable[[], Config], engine: str, progress: Progress) -> None:
     """Serve until a signal comes, then drain. Raises `StartupError`. No process is left, however it ends."""
     check_listeners(config)
+    logs.configure("info")
+    reloads = _catch_hangups()
     with contextlib.suppress(_Stopped), _Child() as child:
         _on_stop_signal(_stop_now)
         progress("starting", {})
         child.deploy(_prepare(config, engine, progress), engine)  # Ray starts meanwhile.
         _follow_start(child, progress)
+        arguments = reloads, config, read_config, engine, child
+        threading.Thread(target=_reload, args=arguments, daemon=True).start()
         _on_stop_signal(lambda: child.stop(config.drain_seconds + _SHUTDOWN_SECONDS))
         for line in child.lines():
             _relay(line)
         if child.stop_by is None:
             child.fail("Ray stopped unexpectedly.")
+
+
+def _catch_hangups() -> "queue.SimpleQueue[None]":
+    """SIGHUP asks for a reload, unless it means that the terminal has closed."""
+    reloads: queue.SimpleQueue[None] = queue.SimpleQueue()
+    terminals = [stream for stream in range(3) if os.isatty(stream)]
+
+    def on_hangup(*_: object) -> None:
+        if all(map(os.isatty, terminals)):
+            reloads.put(None)
+        else:
+            signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGHUP, on_hangup)
+    return reloads
+
+
+def _reload(
+    asked: "queue.SimpleQueue[None]",
+    first: Config,
+    read_config: Callable[[], Config],
+    engine: str,
+    child: "_Child",
+) -> None:
+    while True:
+        asked.get()
+        try:
+            config = read_config()
+            if fixed := [
+                f"`{name}`"
+                for name, value in config
+                if name not in _RELOADED and value != getattr(first, name)
+            ]:
+                raise StartupError(f"A reload changes only the bases. Restart to change {', '.join(fixed)}.")
+            child.deploy(_prepare(config, engine, lambda event, fields: None), engine)
+        except LoramuxError as error:
+            lifecycle.error("reload_failed", extra={"reason": str(error)})
+        except Exception:
+            lifecycle.exception("reload_failed")
 
 
 def _prepare(config: Config, engine: str, progress: Progress) -> Config:
@@ -105,8 +150,7 @@ def _stop_now() -> NoReturn:
 
 def _on_stop_signal(action: Callable[[], None]) -> None:
     for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda *_: action())
+        signal.signal(number, lambda *_: action())
 
 
 class _Child:
@@ -127,11 +171,12 @@ class _Child:
             for name, value in private_ray.environment(self._folder).items()
             if name not in LISTENER_VARIABLES
         }
-        with (self._folder / "driver.log").open("wb") as output:
+        reader, self._settings = multiprocessing.Pipe(duplex=False)
+        with reader, (self._folder / "driver.log").open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "loramux.serving.driver"],
                 env=variables | {LOG_PIPE_VARIABLE: str(self._folder / "log")},
-                stdin=subprocess.PIPE,
+                stdin=reader.fileno(),
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -155,10 +200,8 @@ class _Child:
 
     def deploy(self, config: Config, engine: str) -> None:
         # Only Ray's own processes need the private home. Replicas need the user's caches and credentials.
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # `lines` will end, and that is reported.
-            self._process.stdin.write(pickle.dumps((config, engine, {"HOME": str(Path.home())})))
-            self._process.stdin.flush()
+        with contextlib.suppress(OSError):  # The driver has ended, and `lines` will too.
+            self._settings.send((config, engine, {"HOME": str(Path.home())}))
 
     def stop(self, seconds: float) -> None:
         if self.stop_by is not None:
@@ -167,9 +210,7 @@ class _Child:
                 raise _Stopped
             return
         self.stop_by = time.monotonic() + seconds
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
+        self._settings.close()
 
     def fail(self, reason: str) -> NoReturn:
         self._keep_folder = True

@@ -69,8 +69,9 @@ class ReplicaPeer:
 
 
 class ServeFleet:
-    def __init__(self, handle: DeploymentHandle) -> None:
-        self._handle = handle
+    def __init__(self) -> None:
+        self.handle: DeploymentHandle | None = None  # None until the base's deployment exists
+        self.idle = self.failed = False
         self._broadcasts: set[asyncio.Task[None]] = set()
 
     def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
@@ -79,20 +80,32 @@ class ServeFleet:
         self._broadcasts.add(task)
         task.add_done_callback(self._broadcasts.discard)
 
+    async def wake(self) -> None:
+        """Serve starts a replica for a call that waits in a handle."""
+        with contextlib.suppress(PeerLost):
+            await self._call("wake")
+
     async def admit(self, check: Check) -> Candidate:
-        response = self._handle.admit.remote(check)
+        verdict = await self._call("admit", check)
+        if isinstance(verdict, LoramuxError):
+            raise verdict
+        return verdict
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        if self.handle is None:
+            raise PeerLost
+        response = getattr(self.handle, method).remote(*arguments)
         try:
-            verdict = await response
+            return await response
         except (RayError, RayServeException) as error:
             raise PeerLost from error
         except asyncio.CancelledError:
             response.cancel()
             raise
-        if isinstance(verdict, LoramuxError):
-            raise verdict
-        return verdict
 
     async def _broadcast(self, *arguments: Any) -> None:
+        if self.handle is None:
+            return
         with contextlib.suppress(RayError, RayServeException, TimeoutError):  # There is no replica just now.
-            response = self._handle.broadcast("connect", *arguments)
+            response = self.handle.broadcast("connect", *arguments)
             await response.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)

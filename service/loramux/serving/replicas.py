@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -18,10 +21,12 @@ from loramux.engine_settings import EngineSettings
 from loramux.errors import LoramuxError
 from loramux.gateway.messages import Check, Peer
 from loramux.logs import lifecycle
+from loramux.serving.discovery import Discovery
 from loramux.serving.gc_tuning import collect_rarely
 from loramux.serving.host import Engine, EngineHost
-from loramux.serving.peers import ReplicaPeer, ServeFleet
+from loramux.serving.peers import ReplicaPeer
 from loramux.serving.scaling import LOAD_METRIC
+from loramux.serving.workers import start_worker
 from loramux.store.adapter_store import open_adapter_store
 from loramux.store.catalog import open_catalog
 from loramux.store.releases import Candidate
@@ -42,19 +47,27 @@ class EngineReplica:
             tempfile.tempdir = str(
                 self._adapter_store.scratch.path
             )  # So that a killed replica's files are swept too.
-            loaded = await asyncio.to_thread(self._load, config, base, settings, engine)
+            starter = functools.partial(
+                start_worker, ray.util.get_current_placement_group(), config.log_level
+            )
+            loaded = await asyncio.to_thread(self._load, config, base, settings, engine, starter)
         replica = serve.get_replica_context().replica_tag
         peer = ReplicaPeer.current()
-        self._host = EngineHost(base, replica, loaded, self._adapter_store, peer)
+        self._host = EngineHost(
+            base, replica, loaded, self._adapter_store, peer, not config.bases[base].least_replicas
+        )
         peer.expose(self._host)
         collect_rarely()
         facts = {
-            name: getattr(loaded.info, name) for name in ("model", "quantization", "device", "weight_bytes")
+            name: getattr(loaded.info, name)
+            for name in ("model", "quantization", "device", "weight_bytes", "shard_bytes")
         }
         seconds = round(time.monotonic() - started, 1)
         lifecycle.info("base_loaded", extra={"base": base, "pid": os.getpid(), "seconds": seconds, **facts})
 
-    def _load(self, config: Config, base: str, settings: EngineSettings, engine: str) -> Engine:
+    def _load(
+        self, config: Config, base: str, settings: EngineSettings, engine: str, starter: Callable[..., Any]
+    ) -> Engine:
         from loramux.serving.pinning import pinned_revision  # Gateways have no need of the Hub's client.
 
         # Ray gives one thread to a process that reserved less than a core.
@@ -68,11 +81,14 @@ class EngineReplica:
         # then runs first, and still refuses a flood promptly.
         os.nice(_ENGINE_NICENESS)
         module, _, name = engine.partition(":")
-        return getattr(importlib.import_module(module), name)(settings, self._adapter_store.fetch)
+        return getattr(importlib.import_module(module), name)(settings, self._adapter_store.fetch, starter)
 
     async def connect(self, gateway_id: str, gateway: Peer, sessions: Collection[str]) -> None:
         assert self._host is not None
         self._host.connect(gateway_id, gateway, sessions)
+
+    async def wake(self) -> None:
+        """Only its caller's wait matters."""
 
     async def admit(self, check: Check) -> Candidate | LoramuxError:
         """A refusal is returned: raised, it would be logged by Serve and wrapped by Ray."""
@@ -83,7 +99,7 @@ class EngineReplica:
             return error
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD_METRIC: self._host.load if self._host else 0}
+        return {LOAD_METRIC: self._host.take_load() if self._host else 0}
 
     async def check_health(self) -> None:
         assert self._host is not None
@@ -97,7 +113,7 @@ class EngineReplica:
 
 
 class GatewayReplica:
-    async def __init__(self, config: Config, engines: dict[str, DeploymentHandle], share_ports: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, share_ports: bool, *_engines: DeploymentHandle) -> None:  # type: ignore[misc]
         # Imported here, so that engine replicas and Serve's controller are spared the web frameworks.
         from loramux.gateway.gateway import Gateway
         from loramux.serving.listeners import Listeners
@@ -109,11 +125,11 @@ class GatewayReplica:
             config = with_node_listeners(config)
             self._catalog = await asyncio.to_thread(open_catalog, config)
             self._adapter_store = open_adapter_store(config)
-            fleets = {base: ServeFleet(handle) for base, handle in engines.items()}
-            self._gateway = Gateway(config, self._catalog, self._adapter_store, fleets)
-            peer = ReplicaPeer.current()
+            peer, discovery = ReplicaPeer.current(), Discovery(serve.get_replica_context().app_name)
+            self._gateway = Gateway(config, self._catalog, self._adapter_store, peer)
             peer.expose(self._gateway)
-            await self._gateway.start(peer)
+            await self._gateway.start(await asyncio.to_thread(discovery.find))
+            self._follower = asyncio.create_task(discovery.follow(self._gateway.set_bases))
             # A replacement takes its share of connections as soon as it listens, so it finds engines first.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_ready(), _FIND_ENGINES_SECONDS)
@@ -135,6 +151,8 @@ class GatewayReplica:
         if self._stopping is None:
             self._listeners.check_health()
             self._gateway.check_health()
+            if self._follower.done():
+                self._follower.result()
 
     async def __del__(self) -> None:
         if self._started:
@@ -151,6 +169,7 @@ class GatewayReplica:
     async def _stop(self) -> None:
         lifecycle.info("draining")
         self._announcer.cancel()
+        self._follower.cancel()
         await self._listeners.drain()
         self._catalog.close()
         self._adapter_store.close()

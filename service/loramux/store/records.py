@@ -19,6 +19,7 @@ class Limits:
     max_concurrent_requests: int | None = None
     max_adapters: int | None = None
     max_storage_bytes: int | None = None
+    tokens_per_minute: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ to carry that stamp and so that version numbers are never reused.
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, MetaData, String, Table
 
-SCHEMA_VERSION = "0004"
+SCHEMA_VERSION = "0005"
 
 metadata = MetaData()
 
@@ -147,6 +147,7 @@ leases = Table(
     Column("gateway_id", String, primary_key=True),
     Column("oldest_revision", BigInteger, nullable=False),  # that any of its requests was admitted under
     Column("expires_at", Double, nullable=False),
+    Column("demand", JSON),  # its last report of what its tenants use
 )
 
 pins = Table(

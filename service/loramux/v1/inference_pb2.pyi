@@ -212,7 +212,7 @@ class Model(_message.Message):
     base: _builtins.str
     """The base that it is, or that it runs on."""
     state: _builtins.str
-    """The base's: "loading", "ready" or "unavailable"; or "missing" for an adapter whose files are lost.
+    """The base's: "loading", "ready", "idle" or "unavailable"; or "missing" for an adapter whose files are lost.
     The fields below are empty until the base has loaded.
     """
     base_model: _builtins.str

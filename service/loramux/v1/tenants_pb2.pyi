@@ -65,7 +65,7 @@ Global___Tenant: _TypeAlias = Tenant  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
-    """An unset limit is the server's default."""
+    """An unset limit is the server's default. Each holds for all gateways together."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -74,14 +74,16 @@ class Limits(_message.Message):
     MAX_CONCURRENT_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_ADAPTERS_FIELD_NUMBER: _builtins.int
     MAX_STORAGE_BYTES_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_MINUTE_FIELD_NUMBER: _builtins.int
     weight: _builtins.float
     """The tenant's share when tenants compete."""
     requests_per_second: _builtins.float
-    """For each gateway replica."""
     max_concurrent_requests: _builtins.int
-    """Running plus waiting, for each gateway replica."""
+    """Running plus waiting."""
     max_adapters: _builtins.int
     max_storage_bytes: _builtins.int
+    tokens_per_minute: _builtins.int
+    """Prompt and generated tokens together."""
     def __init__(
         self,
         *,
@@ -90,10 +92,11 @@ class Limits(_message.Message):
         max_concurrent_requests: _builtins.int | None = ...,
         max_adapters: _builtins.int | None = ...,
         max_storage_bytes: _builtins.int | None = ...,
+        tokens_per_minute: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_adapters", b"_max_adapters", "_max_concurrent_requests", b"_max_concurrent_requests", "_max_storage_bytes", b"_max_storage_bytes", "_requests_per_second", b"_requests_per_second", "_weight", b"_weight", "max_adapters", b"max_adapters", "max_concurrent_requests", b"max_concurrent_requests", "max_storage_bytes", b"max_storage_bytes", "requests_per_second", b"requests_per_second", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_adapters", b"_max_adapters", "_max_concurrent_requests", b"_max_concurrent_requests", "_max_storage_bytes", b"_max_storage_bytes", "_requests_per_second", b"_requests_per_second", "_tokens_per_minute", b"_tokens_per_minute", "_weight", b"_weight", "max_adapters", b"max_adapters", "max_concurrent_requests", b"max_concurrent_requests", "max_storage_bytes", b"max_storage_bytes", "requests_per_second", b"requests_per_second", "tokens_per_minute", b"tokens_per_minute", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_adapters", b"_max_adapters", "_max_concurrent_requests", b"_max_concurrent_requests", "_max_storage_bytes", b"_max_storage_bytes", "_requests_per_second", b"_requests_per_second", "_weight", b"_weight", "max_adapters", b"max_adapters", "max_concurrent_requests", b"max_concurrent_requests", "max_storage_bytes", b"max_storage_bytes", "requests_per_second", b"requests_per_second", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_adapters", b"_max_adapters", "_max_concurrent_requests", b"_max_concurrent_requests", "_max_storage_bytes", b"_max_storage_bytes", "_requests_per_second", b"_requests_per_second", "_tokens_per_minute", b"_tokens_per_minute", "_weight", b"_weight", "max_adapters", b"max_adapters", "max_concurrent_requests", b"max_concurrent_requests", "max_storage_bytes", b"max_storage_bytes", "requests_per_second", b"requests_per_second", "tokens_per_minute", b"tokens_per_minute", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_adapters: _TypeAlias = _typing.Literal["max_adapters"]  # noqa: Y015
     _WhichOneofArgType__max_adapters: _TypeAlias = _typing.Literal["_max_adapters", b"_max_adapters"]  # noqa: Y015
@@ -103,6 +106,8 @@ class Limits(_message.Message):
     _WhichOneofArgType__max_storage_bytes: _TypeAlias = _typing.Literal["_max_storage_bytes", b"_max_storage_bytes"]  # noqa: Y015
     _WhichOneofReturnType__requests_per_second: _TypeAlias = _typing.Literal["requests_per_second"]  # noqa: Y015
     _WhichOneofArgType__requests_per_second: _TypeAlias = _typing.Literal["_requests_per_second", b"_requests_per_second"]  # noqa: Y015
+    _WhichOneofReturnType__tokens_per_minute: _TypeAlias = _typing.Literal["tokens_per_minute"]  # noqa: Y015
+    _WhichOneofArgType__tokens_per_minute: _TypeAlias = _typing.Literal["_tokens_per_minute", b"_tokens_per_minute"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
     @_typing.overload
@@ -113,6 +118,8 @@ class Limits(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_storage_bytes) -> _WhichOneofReturnType__max_storage_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__requests_per_second) -> _WhichOneofReturnType__requests_per_second | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_per_minute) -> _WhichOneofReturnType__tokens_per_minute | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 

@@ -1,12 +1,13 @@
 """Errors as JSON, in the Hugging Face envelope and in OpenAI's."""
 
+import math
 from typing import Any, Literal
 
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from loramux.api.statuses import RETRY_AFTER_SECONDS, message_of, status_of
-from loramux.errors import LoramuxError
+from loramux.errors import LoramuxError, RateLimited
 from loramux.gateway.types import Scope
 
 Protocol = Literal["rest", "openai"]
@@ -21,7 +22,7 @@ _DESCRIPTIONS = {
     409: "The name is taken, the version is in use, its base has changed, a quota is full, or it needs `force`.",
     412: "`If-Match` is stale.",
     413: "Past a size limit.",
-    429: "Past the tenant's rate or concurrency, or the queue is full. See `Retry-After`.",
+    429: "Past one of the tenant's limits, or the queue is full. See `Retry-After`.",
     503: "There is no replica, the store is down, or the server is shutting down. See `Retry-After`.",
     504: "The deadline passed.",
 }
@@ -75,7 +76,8 @@ def error_response(error: LoramuxError, protocol: Protocol) -> JSONResponse:
     status = status_of(error).http
     headers = {"www-authenticate": "Bearer"} if status == 401 else {}
     if status in _BUSY:
-        headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+        seconds = math.ceil(error.retry_seconds) if isinstance(error, RateLimited) else 0
+        headers["retry-after"] = str(max(seconds, RETRY_AFTER_SECONDS))
     elif protocol == "openai":
         headers["x-should-retry"] = "false"  # Its clients would otherwise repeat a 409, a 500 and a 504.
     return JSONResponse(error_body(error, protocol), status, headers)

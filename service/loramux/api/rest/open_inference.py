@@ -88,7 +88,7 @@ def _add_model_routes(path: str, subject: str, *names: str) -> None:
     @MODELS.get(f"{path}/ready", name=f"check_{subject}_ready", openapi_extra={"parameters": in_path})
     async def check_ready(request: ApiRequest, response: Response) -> dict[str, Any]:
         """Give 200 if it can answer."""
-        ready = (await request.gateway.models.get(request.caller, _model_of(request))).state == "ready"
+        ready = await request.gateway.models.can_answer(request.caller, _model_of(request))
         response.status_code = 200 if ready else 503
         return {"name": request.path_params["model"], "ready": ready}
 

@@ -20,9 +20,10 @@ class LimitChanges(StrictModel):
     weight: float | None = None
     """The tenant's share when tenants compete."""
     requests_per_second: float | None = None
-    """For each gateway replica."""
+    tokens_per_minute: Annotated[int, Field(ge=0, le=2**53)] | None = None
+    """Prompt and generated tokens together."""
     max_concurrent_requests: Int32 | None = None
-    """Running plus waiting, for each gateway replica."""
+    """Running plus waiting."""
     max_adapters: Int32 | None = None
     max_storage_bytes: Annotated[int, Field(ge=0, le=2**53)] | None = None
 

@@ -31,8 +31,8 @@ async def server_metadata(call: Call, _: Any) -> Message:
 
 @SERVICE.rpc("ModelReady")
 async def model_ready(call: Call, request: open_inference_pb2.ModelReadyRequest) -> Message:
-    model = await call.gateway.models.get(call.caller, tensors.model_name(request.name, request.version))
-    return call.response(ready=model.state == "ready")
+    model = tensors.model_name(request.name, request.version)
+    return call.response(ready=await call.gateway.models.can_answer(call.caller, model))
 
 
 @SERVICE.rpc("ModelMetadata")

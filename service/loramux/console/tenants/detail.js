@@ -11,8 +11,9 @@ import { keyCards } from "./keys.js";
 // `unit` is how many of the server's units one of the field's is.
 const LIMITS = [
   { name: "weight", label: "Weight", hint: "Its share when tenants compete." },
-  { name: "requests_per_second", label: "Requests a second", hint: "For each gateway." },
-  { name: "max_concurrent_requests", label: "Requests at once", hint: "For each gateway.", step: 1 },
+  { name: "requests_per_second", label: "Requests a second" },
+  { name: "tokens_per_minute", label: "Tokens a minute", hint: "Prompts and answers together.", step: 1 },
+  { name: "max_concurrent_requests", label: "Requests at once", step: 1 },
   { name: "max_adapters", label: "Most adapters", step: 1 },
   { name: "max_storage_bytes", label: "Most storage (MB)", unit: 1e6 },
 ];

@@ -96,6 +96,8 @@ class Stack:
     final_norm: NormWeights | None = None
     # T5's, added to the scores: [heads, 2 * reach + 1], by a key's position less its query's, from -reach to reach.
     position_bias: Tensor | None = None
+    # For a worker's shard of a decoder: sums the outputs of `out`, or of `down`, over all workers, in place.
+    all_reduce: Callable[[Tensor], None] | None = None
 
 
 class FusedBlocks(Protocol):

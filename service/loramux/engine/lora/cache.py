@@ -4,7 +4,8 @@
                     ▲   ▼
                  local disk
 
-On a CPU the device's memory is the host's, so an adapter is resident or on disk.
+On a CPU the device's memory is the host's, so an adapter is resident or on disk. A split base's adapter has all its
+shards in host memory and on disk, and one on each device.
 """
 
 import functools
@@ -150,7 +151,7 @@ class AdapterCache:
     def _upload(self, owner: Owner, spec: AdapterSpec) -> None:
         started = time.monotonic()
         try:
-            adapter = FlatAdapter(spec, self._stream.upload(self._read(owner, spec).buffer))
+            adapter = self._stream.upload(self._read(owner, spec))
             self._note_load(spec, started)
             self._post(self._arrive, owner, adapter)
         except Exception as error:

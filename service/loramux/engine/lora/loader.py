@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import torch
+
 from loramux import tasks
 from loramux.adapters.adapter import Adapter
 from loramux.adapters.blend.write import write_blend
@@ -13,6 +15,8 @@ from loramux.adapters.tokenizer import try_template
 from loramux.engine.attention.pages import Owner
 from loramux.engine.lora.table import FlatAdapter, flatten
 from loramux.engine.models.base import Base
+from loramux.engine.parallel.group import Group
+from loramux.engine.parallel.shards import shard_adapter
 from loramux.engine.planning import Planner
 from loramux.errors import InvalidAdapter
 from loramux.jobs import AdapterReport
@@ -57,7 +61,15 @@ class AdapterLoader:
         return write_blend(sources, self._base.blueprint, self._max_rank, destination)
 
     def _flatten(self, adapter: Adapter, pinned: bool) -> FlatAdapter:
-        flat = flatten(adapter, self._base.backbone.context.table_rows, self._base.backend.dtype, pinned)
+        """For a split base, the buffer has every worker's shard, end to end."""
+        rows, backend = self._base.backbone.context.table_rows, self._base.backend
+        if (workers := backend.group.size) == 1:
+            flat = flatten(adapter, rows, backend.dtype, pinned)
+        else:
+            shards = [shard_adapter(adapter, Group(rank, workers)) for rank in range(workers)]
+            flats = [flatten(shard, rows, backend.dtype, pinned=False) for shard in shards]
+            buffer = torch.empty(workers * flats[0].spec.nbytes, dtype=torch.uint8, pin_memory=pinned)
+            flat = FlatAdapter(flats[0].spec, torch.cat([one.buffer for one in flats], out=buffer))
         if (needed := flat.spec.nbytes) > self._max_bytes:
             raise InvalidAdapter(
                 f"The adapter needs {needed} bytes of memory, and this base's adapter cache holds {self._max_bytes}."

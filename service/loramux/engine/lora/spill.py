@@ -89,7 +89,7 @@ class Spill:
             self._held -= _allocated(adapter)
 
     def _write(self, owner: Owner, adapter: FlatAdapter) -> None:
-        spec, size = adapter.spec, adapter.spec.nbytes
+        spec, size = adapter.spec, adapter.buffer.nbytes
         if owner in self._records or size > self._disk_bytes:
             return
         start = self._end if self._end + size <= self._disk_bytes else 0
@@ -105,4 +105,4 @@ class Spill:
 
 def _allocated(adapter: FlatAdapter) -> int:
     """torch rounds pinned memory up to a power of two."""
-    return 1 << (adapter.spec.nbytes - 1).bit_length()
+    return 1 << (adapter.buffer.nbytes - 1).bit_length()

@@ -10,8 +10,8 @@ from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.backend import Backend
 from loramux.engine.batch import Batch
 from loramux.engine.lora.table import FlatAdapter
-from loramux.engine.models.convert import convert_layers
-from loramux.engine.models.families import Shape
+from loramux.engine.models.convert import convert_layers, split_layers, weight_bytes
+from loramux.engine.models.families import Shape, kv_shape_of
 from loramux.engine.models.layers import LayerContext, Linear
 
 # Takes the tokens that the last step sampled. Gives the output, [tokens, hidden], and by sequence the attention
@@ -32,6 +32,8 @@ class Backbone:
             lambda name: "none" if name in in_float else quantization,
             self.context,
         )
+        if backend.group.size > 1:
+            split_layers(model, backend.group)
         self.adaptable = list(self.layers)  # the layers that an adapter may change
         self.embedding = model.get_input_embeddings()
         self.segments = (
@@ -43,6 +45,17 @@ class Backbone:
         )
         # As `BatchFormat` has it.
         self.padding_position: int | None = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """Layers, this worker's key heads, and head size."""
+        layers, key_heads, size = kv_shape_of(self.model.config)
+        return layers, key_heads // self.backend.group.size, size
+
+    @property
+    def split_bytes(self) -> int:
+        """Of the layers that this worker has a shard of."""
+        return weight_bytes([one for one in self.layers.values() if isinstance(one, Linear) and one.split])
 
     def calibrate(self, ids: list[int]) -> Tensor:
         """Quantizes the layers, by what they get from this text. Returns its output, [tokens, hidden]."""

@@ -21,6 +21,7 @@ from loramux.engine.models.families import Shape
 from loramux.engine.models.heads import Head, load_heads
 from loramux.engine.models.packed import PackedBackbone
 from loramux.engine.models.sample_text import SAMPLE_TEXT
+from loramux.engine.parallel.group import ALONE, Group
 from loramux.engine.quant import formats
 from loramux.engine.resources import choose_quantization, keep_quantization
 from loramux.engine_settings import EngineSettings
@@ -73,10 +74,11 @@ class Base:
         return weight_bytes([*self.backbone.model.modules(), *heads])
 
 
-def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
+def load_base(checkpoint: Checkpoint, settings: EngineSettings, group: Group = ALONE) -> Base:
+    """With a group, it loads this worker's shard, and only the leader's has heads."""
     config = pretrained.load_config(checkpoint, settings.model)
     shape = families.shape_of(config, settings.model)
-    backend = choose_backend(settings, config.model_type)
+    backend = choose_backend(settings, config.model_type, group)
     packed = config.model_type in PACKED_FAMILIES
     with torch.device("meta"):
         empty = transformers.AutoModel.from_config(config, trust_remote_code=False)
@@ -111,7 +113,9 @@ def load_base(checkpoint: Checkpoint, settings: EngineSettings) -> Base:
         ) from cause
     _require_close(error, settings.model, quantization, backend)
 
-    heads = load_heads(checkpoint, config, backbone, quantization, sample, short_texts[0])
+    heads = (
+        {} if group.rank else load_heads(checkpoint, config, backbone, quantization, sample, short_texts[0])
+    )
     table = backbone.embedding.weight
     embeddings = tuple(
         name for name, layer in backbone.layers.items() if getattr(layer, "weight", None) is table

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from loramux.engine.kernels.stack import Activation, Block, Rotary, Stack
 from loramux.engine.models.families import kv_shape_of
+from loramux.engine.parallel.group import Group
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -22,7 +23,7 @@ class Parts(NamedTuple):
     stack: Stack
 
 
-def describe(model: Any) -> Parts | None:
+def describe(model: Any, group: Group) -> Parts | None:
     """None if the model has a setting that a `Stack` cannot say."""
     config = model.config
     describer, activation = _FAMILIES[config.model_type]
@@ -30,8 +31,8 @@ def describe(model: Any) -> Parts | None:
         return None
     _, key_heads, size = kv_shape_of(config)
     parts = describer(
-        model, heads=config.num_attention_heads, key_heads=key_heads, head_size=size,
-        activation=ACTIVATIONS[getattr(config, activation)],
+        model, heads=config.num_attention_heads // group.size, key_heads=key_heads // group.size, head_size=size,
+        activation=ACTIVATIONS[getattr(config, activation)], all_reduce=group.all_reduce if group.size > 1 else None,
     )  # fmt: skip
     rotates_part = any(
         block.rotary and 2 * len(block.rotary.frequencies) != size for block in parts.stack.blocks

@@ -1,6 +1,7 @@
 """Swaps our layers into a finished transformers model, and moves it to its device."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from loramux.engine.models.layers import (
     is_plain_norm,
     kept_dtype,
 )
+from loramux.engine.parallel.group import Group
+from loramux.engine.parallel.shards import split_of
 
 
 def convert_layers(
@@ -58,6 +61,15 @@ def convert_layers(
             model.set_submodule(name, module)
             layers[prefix + name] = module
     return Layers(layers)
+
+
+def split_layers(model: Any, group: Group) -> None:
+    """Leaves each layer that is split with this worker's shard. None of them has been quantized yet."""
+    for name, module in model.named_modules():
+        if isinstance(module, Linear) and (split := split_of(name)):
+            module.shard(split)
+        elif hasattr(module, "split_size"):  # GPT-2's attention, which cuts c_attn's output in three by it
+            module.split_size //= group.size
 
 
 def describe_layer(module: nn.Module) -> Layer:

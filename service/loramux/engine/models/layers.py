@@ -15,7 +15,9 @@ from loramux.engine.kernels.stack import NormWeights, Projection
 from loramux.engine.kernels.twins.terms import AdapterTerms
 from loramux.engine.lora.hooks import overridden
 from loramux.engine.lora.table import Run
+from loramux.engine.parallel.shards import GatheringMatrix, Split
 from loramux.engine.quant import formats
+from loramux.engine.quant.grouped import GroupedWeight
 from loramux.engine.quant.matrix import Matrix, NarrowMatrix
 
 
@@ -80,8 +82,25 @@ class Linear(nn.Module):
         )
         self._quantization, self.row, self._context = quantization, row, context
         self.matrix: Matrix | None = None
+        self.whole_shape = self.out_features, self.in_features
+        self.split: Split | None = None
+
+    def shard(self, split: Split) -> None:
+        """From now on it is this worker's part of the layer."""
+        self.split, group = split, self._context.backend.group
+        if split.by_inputs:
+            self.in_features //= group.size
+        else:
+            self.out_features //= group.size
+        self.bias = None if self.bias is None else split.bias(self.bias, group).clone()
 
     def forward(self, x: Tensor) -> Tensor:
+        y = self._adapted(x)
+        if self.split and self.split.by_inputs:
+            self._context.backend.group.all_reduce(y := y.contiguous())
+        return y
+
+    def _adapted(self, x: Tensor) -> Tensor:
         matrix, terms = self.matrix or self.convert(x), self._context.changing(self.row)
         if terms is None:
             return matrix(x)
@@ -93,14 +112,26 @@ class Linear(nn.Module):
         return y
 
     def convert(self, sample: Tensor) -> Matrix:
-        backend = self._context.backend
-        source = self._pending[0]
+        backend, source = self._context.backend, self._pending[0]
+        own = functools.partial(self.split.weight, group=backend.group) if self.split else None
         if self._quantization == "nf4" and is_4_bit(source):
-            return self.adopt(_nf4().stored(source.weight, self.bias, backend.device))
+            return self.adopt(_nf4().stored(source.weight, self.bias, backend.device, own))
         if stored := getattr(source, "stored", None):  # from prequantized.py
-            weight = stored["weight"].read().to(backend.device)
-            return self.adopt(backend.kernels.grouped_matrix(weight, self.bias))
-        return self.adopt(make_matrix(_float_weight(source), self.bias, self._quantization, sample, backend))
+            return self.adopt(self._grouped(stored["weight"].read()))
+        weight = own(_float_weight(source)) if own else _float_weight(source)
+        return self.adopt(make_matrix(weight, self.bias, self._quantization, sample, backend))
+
+    def _grouped(self, whole: GroupedWeight) -> Matrix:
+        backend, split = self._context.backend, self.split
+        weight, group = whole, backend.group
+        if split and split.by_inputs:
+            weight = whole.columns(group.rank * self.in_features, self.in_features)
+        elif split:
+            weight = whole.rows(split.take(torch.arange(len(whole.codes)), 0, group))
+        matrix = backend.kernels.grouped_matrix(weight.to(backend.device), self.bias)
+        if split and split.by_inputs and whole.order is not None:
+            return GatheringMatrix(matrix, whole.order.to(backend.device), group)
+        return matrix
 
     def adopt(self, matrix: Matrix) -> Matrix:
         self.matrix = matrix

@@ -16,7 +16,7 @@ from loramux.engine.lora.bottlenecks import with_bottlenecks
 from loramux.engine.lora.table import FlatAdapter, runs_of
 from loramux.engine.models import blocks
 from loramux.engine.models.backbone import Backbone, Forward, relative_error
-from loramux.engine.models.families import Shape, kv_shape_of
+from loramux.engine.models.families import Shape
 from loramux.engine.models.layers import Layers
 from loramux.engine.transfer import TokenIds
 from loramux.errors import StartupError
@@ -38,12 +38,10 @@ class PackedBackbone(Backbone):
         self.model.set_attn_implementation(IMPLEMENTATION)
         kv_cache = None
         if self.shape is Shape.DECODER:
-            kv_cache = KvCache(
-                kv_shape_of(self.model.config), 4 * len(texts), 16, self.backend.device, self.backend.dtype
-            )
+            kv_cache = KvCache(self.kv_shape, 4 * len(texts), 16, self.backend.device, self.backend.dtype)
         self._kv_cache = kv_cache
         error = self.batch_error()
-        parts = blocks.describe(self.model)
+        parts = blocks.describe(self.model, self.backend.group)
         if parts and (fused := self.backend.kernels.fuse(parts.stack)):
             inside = {row for block in parts.stack.blocks for row in block.rows()}
             outside = {

@@ -6,6 +6,7 @@ shares a zero and a scale. Inputs are not rounded.
 
 import dataclasses
 import enum
+import math
 from dataclasses import dataclass
 
 import torch
@@ -71,6 +72,21 @@ class GroupedWeight:
             if isinstance(value, Tensor)
         }
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+
+    def rows(self, outputs: Tensor) -> "GroupedWeight":
+        return dataclasses.replace(
+            self, codes=self.codes[outputs], zeros=self.zeros[outputs], scales=self.scales[outputs]
+        )
+
+    def columns(self, start: int, count: int) -> "GroupedWeight":
+        """Those columns as they are kept, with no `order`. Groups are made smaller where that would cut one."""
+        size = math.gcd(self.group_size, count)
+        groups = torch.arange(start, start + count, size) // self.group_size
+        codes = self.codes
+        if self.code is Code.INT4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
+        own = codes[:, start : start + count]
+        return self.pack(self.code, own, self.zeros[:, groups], self.scales[:, groups], size, None)
 
     def widen(self, outputs: slice) -> Tensor:
         """Those outputs' weights, with their columns as they are kept."""

@@ -3,10 +3,13 @@
 import importlib
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from loramux.errors import StartupError
 
 
 def _import_bitsandbytes() -> Any:
@@ -25,6 +28,8 @@ def _import_bitsandbytes() -> Any:
 
 bnb = _import_bitsandbytes()
 
+Shard = Callable[[Tensor], Tensor]  # takes a worker's part of [outputs, inputs]
+
 
 class Nf4Matrix:
     def __init__(self, codes: Tensor, state: Any, bias: Tensor | None) -> None:
@@ -38,10 +43,13 @@ class Nf4Matrix:
         return cls(codes, state, bias)
 
     @classmethod
-    def stored(cls, weight: Any, bias: Tensor | None, device: torch.device) -> "Nf4Matrix":
+    def stored(
+        cls, weight: Any, bias: Tensor | None, device: torch.device, shard: Shard | None = None
+    ) -> "Nf4Matrix":
         """From a checkpoint that bitsandbytes quantized, with its codes as they are."""
-        weight.quant_state.to(device)
-        return cls(weight.data.to(device, copy=True), weight.quant_state, bias)
+        codes, state = _sharded(weight, shard) if shard else (weight.data, weight.quant_state)
+        state.to(device)
+        return cls(codes.to(device, copy=True), state, bias)
 
     @property
     def nbytes(self) -> int:
@@ -53,3 +61,21 @@ class Nf4Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         return bnb.matmul_4bit(x, self._codes, self._state, bias=self._bias)
+
+
+def _sharded(weight: Any, shard: Shard) -> tuple[Tensor, Any]:
+    """Its scales stay in float32, since quantizing them again would change them."""
+    state, scales = weight.quant_state, weight.quant_state.absmax
+    shape = shard(torch.empty(state.shape, device="meta")).shape
+    if shape[1] % state.blocksize:
+        raise StartupError(
+            f"The checkpoint is quantized in blocks of {state.blocksize}, and a worker would get {shape[1]} of a "
+            "layer's inputs. Choose another `tensor_parallel`, or serve the unquantized checkpoint as nf4."
+        )
+    if state.nested:
+        scales = bnb.functional.dequantize_blockwise(scales, state.state2) + state.offset
+    codes, scales = (shard(one.view(state.shape[0], -1)) for one in (weight.data.view(torch.uint8), scales))
+    own = bnb.functional.QuantState(
+        scales.float().flatten(), shape, state.code, state.blocksize, state.quant_type, state.dtype
+    )
+    return codes.reshape(-1, 1), own

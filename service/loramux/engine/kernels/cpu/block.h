@@ -21,4 +21,5 @@ typedef struct {
     int64_t depth, heads, key_heads, size, activation;
     const Norm *final_norm;
     PositionBias bias;
+    int (*all_reduce)(float *y, int64_t count); /* returns 1 if it fails */
 } Stack;

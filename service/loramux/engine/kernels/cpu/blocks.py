@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loramux.engine.attention.kv_cache import KvCache
 from loramux.engine.batch import Batch
-from loramux.engine.kernels.cpu.library import KernelLibrary, Struct, address_of, check
+from loramux.engine.kernels.cpu.library import Callback, KernelLibrary, Struct, address_of, check
 from loramux.engine.kernels.cpu.matrices import CpuFloat, CpuInt8
 from loramux.engine.kernels.cpu.operations import norm_struct, require_floats, sequences_struct
 from loramux.engine.kernels.stack import Block, FusedBlocks, Projection, Stack
@@ -116,6 +116,7 @@ def _stack_struct(stack: Stack) -> Struct:
         blocks, len(stack.blocks), stack.heads, stack.key_heads, stack.head_size, stack.activation,
         norm_struct(stack.final_norm) if stack.final_norm else None,
         bias, 0 if bias is None else bias.shape[1] // 2,
+        Callback(stack.all_reduce) if stack.all_reduce else None,
     )  # fmt: skip
 
 

@@ -74,7 +74,7 @@ int store_sources(const Stack *stack, const DecoderStep *step, const float *x) {
     return failed;
 }
 
-/* x is [rows, hidden], and is replaced by the output. Returns 1 when out of memory. */
+/* x is [rows, hidden], and is replaced by the output. Returns 1 when out of memory, or if an all-reduce fails. */
 int run_blocks(const Stack *stack, const DecoderStep *step, float *x) {
     const Block *block = stack->blocks;
     int64_t rows = step->sequences->query_starts[step->sequences->count], size = stack->size;
@@ -117,6 +117,7 @@ int run_blocks(const Stack *stack, const DecoderStep *step, float *x) {
             failed |= attend(&attention, q, keys, values, gate);
         }
         failed |= project(block->out, adapters, mixed, y, rows);
+        if (stack->all_reduce && !failed) failed = stack->all_reduce(y, rows * hidden);
         add_sublayer(stack, block->attention_norm, adapters, x, y, rows);
 
         if (block->cross) {
@@ -137,6 +138,7 @@ int run_blocks(const Stack *stack, const DecoderStep *step, float *x) {
         }
         activate(stack->activation, gate, gated ? up : NULL, rows * width);
         failed |= project(block->down, adapters, gate, y, rows);
+        if (stack->all_reduce && !failed) failed = stack->all_reduce(y, rows * hidden);
         add_sublayer(stack, block->mlp_norm, adapters, x, y, rows);
     }
     if (stack->final_norm) normalize(stack->final_norm, adapters, 1, x, NULL, x, rows);

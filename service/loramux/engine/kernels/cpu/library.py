@@ -3,12 +3,16 @@
 import ctypes
 import functools
 import importlib.util
+import logging
 import struct
+from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from typing import Any
 
 import numpy as np
 import torch  # Loaded first, so that the kernels share its OpenMP threads.
+
+logger = logging.getLogger(__name__)
 
 _AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni")
 # Best first, with the processor features that each build needs.
@@ -42,10 +46,26 @@ class KernelLibrary:
         self.run_encoder = bind("run_encoder", "pp")
 
 
+class Callback:
+    """A C function `int (float *, int64_t count)` that calls `action` on those floats, and returns 1 if that raises."""
+
+    def __init__(self, action: Callable[[torch.Tensor], None]) -> None:
+        def call(floats: Any, count: int) -> int:
+            try:
+                action(torch.from_numpy(np.ctypeslib.as_array(floats, (count,))))
+            except Exception:
+                logger.exception("A kernel's callback failed.")
+                return 1
+            return 0
+
+        self._function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), c_int64)(call)
+        self.address = ctypes.cast(self._function, c_void_p).value or 0
+
+
 class Struct:
     """A C struct of 64-bit integers, doubles and pointers. It keeps alive what it points to."""
 
-    def __init__(self, *fields: "int | float | torch.Tensor | np.ndarray | Struct | None") -> None:
+    def __init__(self, *fields: "int | float | torch.Tensor | np.ndarray | Struct | Callback | None") -> None:
         self._fields = fields
         layout = "".join("d" if isinstance(field, float) else "q" for field in fields)
         words = [field if isinstance(field, int | float) else address_of(field) for field in fields]
@@ -53,7 +73,7 @@ class Struct:
         self.address = ctypes.addressof(self._memory)
 
 
-def address_of(memory: torch.Tensor | np.ndarray | Struct | None) -> int:
+def address_of(memory: torch.Tensor | np.ndarray | Struct | Callback | None) -> int:
     if isinstance(memory, torch.Tensor):
         assert memory.is_contiguous()
         return memory.data_ptr()

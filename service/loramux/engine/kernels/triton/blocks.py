@@ -97,11 +97,16 @@ class TritonBlocks:
         for norm, own in zip(block.head_norms, (q, k), strict=False):
             normalize(norm, step.terms.addresses, own, None, own)
         mixed = step.attention(layer, q, k, v, block.scale, block.window, block.rotary)
-        return self._project(step.terms, (block.out,), mixed.view(len(x), -1))
+        return self._summed(self._project(step.terms, (block.out,), mixed.view(len(x), -1)))
 
     def _feed_forward(self, terms: TritonTerms, block: Block, x: Tensor) -> Tensor:
         wide = activate(self._project(terms, block.up, x), self._stack.activation, self._stack.gated)
-        return self._project(terms, (block.down,), wide)
+        return self._summed(self._project(terms, (block.down,), wide))
+
+    def _summed(self, y: Tensor) -> Tensor:
+        if self._stack.all_reduce:
+            self._stack.all_reduce(y)
+        return y
 
     def _project(self, terms: TritonTerms, group: Sequence[Projection], x: Tensor) -> Tensor:
         first, product = group[0].row, self._products[group[0].row]
