@@ -75,7 +75,6 @@ def _sharded(weight: Any, shard: Shard) -> tuple[Tensor, Any]:
     if state.nested:
         scales = bnb.functional.dequantize_blockwise(scales, state.state2) + state.offset
     codes, scales = (shard(one.view(state.shape[0], -1)) for one in (weight.data.view(torch.uint8), scales))
-    own = bnb.functional.QuantState(
-        scales.float().flatten(), shape, state.code, state.blocksize, state.quant_type, state.dtype
-    )
+    scales = scales.float().flatten().contiguous()  # bitsandbytes ignores strides.
+    own = bnb.functional.QuantState(scales, shape, state.code, state.blocksize, state.quant_type, state.dtype)
     return codes.reshape(-1, 1), own
