@@ -58,6 +58,10 @@ class Render(list):
         return yaml.safe_load(self.one("RayService")["spec"]["serveConfigV2"])
 
     @property
+    def applications(self):
+        return {each["name"]: each for each in self.serve_config["applications"]}
+
+    @property
     def groups(self):
         """The Ray cluster's groups of pods, by name."""
         workers = {group["groupName"]: group for group in self.ray_cluster["workerGroupSpecs"]}
@@ -75,7 +79,12 @@ class Render(list):
         if self.all("Deployment"):
             [files] = [each["data"] for each in self.all("ConfigMap") if "loramux.yaml" in each["data"]]
             return yaml.safe_load(files["loramux.yaml"])
-        return self.serve_config["applications"][0]["args"]
+        gateways, *bases = (each["args"] for each in self.applications.values())
+        return (
+            bases[0]
+            | gateways
+            | {"bases": {name: own for each in bases for name, own in each["bases"].items()}}
+        )
 
     def container(self, role):
         return self.pods[role]["spec"]["containers"][0]

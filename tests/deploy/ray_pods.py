@@ -121,15 +121,15 @@ class RayService(Cluster):
         result = subprocess.run(script.split(), env=variables, capture_output=True, text=True, timeout=120)
         return result.stdout + result.stderr
 
-    def submit(self):
+    def submit(self, render=None):
         """Returns when KubeRay would turn its Service to this cluster."""
         headers = {"Authorization": f"Bearer {self._variables['RAY_AUTH_TOKEN']}"}
         with httpx.Client(headers=headers, timeout=120, trust_env=False) as client:
-            client.put(self.applications_url, json=self._render.serve_config).raise_for_status()
+            client.put(self.applications_url, json=(render or self._render).serve_config).raise_for_status()
 
             def is_running():
-                [status] = client.get(self.applications_url).json()["applications"].values()
-                assert status["status"] != "DEPLOY_FAILED", status
-                return status["status"] == "RUNNING"
+                statuses = client.get(self.applications_url).json()["applications"].values()
+                assert "DEPLOY_FAILED" not in [each["status"] for each in statuses], statuses
+                return {each["status"] for each in statuses} == {"RUNNING"}
 
-            wait_for(is_running, 240, "the application")
+            wait_for(is_running, 240, "the applications")

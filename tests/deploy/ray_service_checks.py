@@ -24,12 +24,16 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
-def service(postgres, s3, base_paths):
-    settings = {
+def settings(s3, base_paths):
+    return {
         "bases": {"bert": {"model": str(base_paths["bert"]), "threads": 1}},
         "quantization": "none",
         "store": {"blobs": s3.new_prefix(), "s3_endpoint": s3.endpoint},
     }
+
+
+@pytest.fixture(scope="module")
+def service(postgres, s3, settings):
     render = Render({"mode": "cluster", "settings": settings})
     with RayService(render, s3.variables | {"LORAMUX_STORE__DATABASE": postgres.new_database()}) as running:
         for role in ("head", "gateway", "gateway", "engine"):
@@ -92,6 +96,42 @@ def test_the_head_wants_its_token_and_has_the_file_that_keeps_it_from_cloud_meta
 def test_the_autoscalers_command_finds_the_head(service):
     # Its next step is to read a service account's token, and there is none here.
     assert "kubernetes.io/serviceaccount" in service.try_autoscaler()
+
+
+def test_bases_are_added_resized_and_removed_with_no_failed_request(
+    service, settings, tenant, adapter, base_paths
+):
+    def submit(**bases):
+        service.submit(Render({"mode": "cluster", "settings": settings | {"bases": bases}}))
+
+    def load():
+        while not stop.wait(0.05):
+            assert classify(tenant.http) == adapter[1]
+
+    def generate():
+        body = {"inputs": TEXT, "parameters": {"max_new_tokens": 2}}
+        return tenant.http.post("/v1/models/llama/text-generation", json=body).status_code
+
+    bert, stop = settings["bases"]["bert"], threading.Event()
+    llama = {
+        "model": str(base_paths["llama"]),
+        "tensor_parallel": 2,
+        "cpus": 0,
+        "replicas": {"min": 0, "max": 1},
+    }
+    before = service.replicas("gateway") + service.replicas("engine-bert")
+    with ThreadPoolExecutor(1) as threads:
+        loading = threads.submit(load)
+        try:
+            submit(bert=bert | {"replicas": {"min": 2, "max": 2}}, llama=llama)
+            wait_for(lambda: len(service.replicas("engine-bert")) == 2, 120)
+            assert set(before) < set(service.replicas("gateway") + service.replicas("engine-bert"))
+            wait_for(lambda: generate() == 200, 120)
+            submit(bert=bert | {"replicas": {"max": 1}})
+            wait_for(lambda: generate() == 404 and len(service.replicas("engine-bert")) == 1, 120)
+        finally:
+            stop.set()
+        loading.result()
 
 
 def test_an_engine_pod_that_is_stopped_hands_over_with_no_failed_request(service, tenant, adapter):

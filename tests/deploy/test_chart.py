@@ -61,8 +61,9 @@ def test_a_base_beats_the_defaults_and_only_engines_get_gpus():
     own = ["--set", "settings.bases.a.model=a,settings.bases.a.gpus=0,settings.bases.a.replicas=3"]
     render = Render(CLUSTER, *GPU, *own, "--set", "settings.bases.b.model=b")
     a, b = Config.model_validate(render.settings).bases.values()
-    assert (a.gpus, a.replicas) == (0, 3)
-    assert (b.gpus, b.device, b.replicas) == (1, "cuda", Autoscaling(min=1, max=4))
+    assert (a.gpus, b.gpus, b.device) == (0, 1, "cuda")
+    [[fixed], [scaled]] = (render.applications[f"loramux.{name}"]["deployments"] for name in "ab")
+    assert (fixed["num_replicas"], scaled["autoscaling_config"]["max_replicas"]) == (3, 4)
     limits = {role: render.container(role)["resources"]["limits"] for role in render.pods}
     assert [role for role in limits if "nvidia.com/gpu" in limits[role]] == ["engine"]
     assert render.container("engine")["image"].endswith("-cuda")
@@ -113,6 +114,13 @@ def test_versions_are_the_packages(cluster):
         ({"mode": "cluster"}, "settings.store.blobs"),
         (CLUSTER | {"secrets": {"database": {"name": ""}}}, "secrets.database.name"),
         (CLUSTER | {"cluster": {"engines": {"minPods": 9}}}, "minPods"),
+        (
+            {
+                "settings": {"bases": {"big": {"model": "big", "tensor_parallel": 4}}},
+                "single": {"resources": {"limits": {"nvidia.com/gpu": 2}}},
+            },
+            "big.tensor_parallel",
+        ),
     ],
 )
 def test_bad_values_are_refused_by_name(values, named):
@@ -153,12 +161,62 @@ def test_in_place_changes_keep_the_cluster():
     assert before.serve_config != after.serve_config
 
 
+def with_bases(change, **bases):
+    bases = {name: {"model": name, **own} for name, own in bases.items()}
+    return Render(
+        CLUSTER | {"settings": CLUSTER["settings"] | {"bases": bases}, "cluster": {"settingsChange": change}}
+    )
+
+
+def test_a_base_is_added_or_changed_in_place_without_touching_another_application():
+    before, after = with_bases("InPlace", a={}, b={}), with_bases("InPlace", a={}, b={"threads": 1}, c={})
+    assert before.ray_cluster == after.ray_cluster
+    changed = [name for name, own in after.applications.items() if own != before.applications.get(name)]
+    assert changed == ["loramux.b", "loramux.c"]
+
+
+@pytest.mark.parametrize(("few", "many"), [(1, 3), ({"max": 2}, {"min": 2, "max": 5, "target_requests": 8})])
+def test_resizing_a_base_restarts_nothing(few, many):
+    from ray.serve._private.application_state import get_app_code_version
+    from ray.serve.schema import ServeApplicationSchema
+
+    before, after = (with_bases("NewCluster", a={"replicas": replicas}) for replicas in (few, many))
+    assert before.ray_cluster == after.ray_cluster
+    old, new = (
+        ServeApplicationSchema.model_validate(each.applications["loramux.a"]) for each in (before, after)
+    )
+    assert old != new
+    assert get_app_code_version(old) == get_app_code_version(new)
+
+
+@pytest.mark.parametrize(
+    "replicas",
+    [
+        {"max": 2},
+        {"min": 0, "max": 3, "target_requests": 0.5, "upscale_seconds": 0, "downscale_seconds": 0},
+        {"min": 2, "max": 3, "upscale_seconds": 45},
+    ],
+)
+def test_the_chart_scales_a_base_as_the_server_would(replicas):
+    from ray.serve.config import AutoscalingConfig
+
+    from loramux.serving.scaling import replica_options
+
+    application, wanted = (
+        with_bases("InPlace", a={"replicas": replicas}).applications["loramux.a"],
+        Autoscaling(**replicas),
+    )
+    rendered = AutoscalingConfig(**application["deployments"][0]["autoscaling_config"])
+    assert rendered.model_dump() == replica_options(wanted)["autoscaling_config"].model_dump()
+    assert Config.model_validate(application["args"]).bases["a"].least_replicas == min(wanted.min, 1)
+
+
 def test_serve_reads_the_config_and_starts_no_proxy(cluster):
     from ray.serve.schema import ServeDeploySchema
 
     config = ServeDeploySchema.model_validate(cluster.serve_config)
     assert config.proxy_location == "Disabled"
-    assert config.applications[0].route_prefix is None
+    assert [each.route_prefix for each in config.applications] == [None] * 3
 
 
 @pytest.mark.parametrize("flags", [(), GPU], ids=["cpu", "gpu"])

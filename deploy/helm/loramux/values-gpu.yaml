@@ -8,7 +8,7 @@ modelCache:
 single:
   resources: &resources
     requests: {cpu: 4, memory: 24Gi}
-    limits: {memory: 24Gi, nvidia.com/gpu: 1}
+    limits: {memory: 24Gi, nvidia.com/gpu: 1}  # At least the largest `tensor_parallel`.
   tolerations: &tolerations
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 

@@ -58,7 +58,8 @@ single:
 cluster:
   rayVersion: 2.61.0  # As in the image.
   # NewCluster: a change to `settings` starts a second cluster, and traffic moves once its bases have loaded.
-  # InPlace: replicas restart on the pods they have, and a base with one replica is down while it loads.
+  # InPlace: only the bases that changed restart, on the pods they have. One with one replica is down while it loads.
+  # Either way, new numbers in a base's `replicas` restart nothing.
   settingsChange: NewCluster
   baseDefaults:  # For what a base in `settings.bases` leaves out.
     cpus: 2
@@ -82,7 +83,7 @@ cluster:
     tolerations: []
     affinity: {}
   engines:
-    minPods: 1
+    minPods: 1  # May be 0, with bases whose `replicas.min` is.
     maxPods: 4
     idleSeconds: 300  # A pod with no replica for so long is removed.
     handoverSeconds: 300  # A pod that is told to stop serves for up to so long, until its replacement has loaded.

@@ -66,6 +66,13 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
   {{- $_ := set $settings "gateways" .Values.cluster.gateways.pods }}
   {{- $_ := set $settings "gateway_resources" (dict "gateway" 1) }}
 {{- end }}
+{{- $pod := ternary .Values.cluster.engines .Values.single (eq .Values.mode "cluster") }}
+{{- $cards := dig "limits" "nvidia.com/gpu" 0 $pod.resources | int }}
+{{- range $name, $base := $settings.bases }}
+  {{- if and $cards (ne (get $base "device") "cpu") (gt (int $base.tensor_parallel) $cards) }}
+    {{- fail (printf "settings.bases.%s.tensor_parallel needs its cards in one pod, which has %d. Raise its nvidia.com/gpu." $name $cards) }}
+  {{- end }}
+{{- end }}
 {{- /* By way of JSON, which keeps a large integer from being written as a float. */}}
 {{- toPrettyJson $settings }}
 {{- end }}

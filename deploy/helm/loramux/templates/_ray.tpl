@@ -23,9 +23,12 @@ valueFrom: {fieldRef: {fieldPath: status.podIP}}
 {{- $values := .root.Values }}
 {{- $annotations := deepCopy $values.podAnnotations }}
 {{- if eq $values.cluster.settingsChange "NewCluster" }}
-  {{- /* KubeRay ignores a change to the last three, unless a new cluster comes with it. */}}
+  {{- /* KubeRay ignores a change to these three, unless a new cluster comes with it. */}}
   {{- $engines := $values.cluster.engines }}
-  {{- $watched := list (include "loramux.settings" .root) $engines.minPods $engines.maxPods $values.service.type }}
+  {{- $watched := list $engines.minPods $engines.maxPods $values.service.type }}
+  {{- range include "loramux.applications" .root | fromJsonArray }}
+    {{- $watched = append $watched .args }}
+  {{- end }}
   {{- $_ := set $annotations "checksum/settings" (toJson $watched | sha256sum) }}
 {{- end }}
 {{- /*

@@ -23,11 +23,7 @@ spec:
     spec: {{- include "loramux.serviceSpec" . | nindent 6 }}
   serveConfigV2: |
     proxy_location: Disabled
-    applications:
-      - name: loramux
-        import_path: loramux.app:build
-        route_prefix: null
-        args: {{- include "loramux.settings" . | nindent 10 }}
+    applications: {{- include "loramux.applications" . | nindent 6 }}
   rayClusterConfig:
     rayVersion: {{ $cluster.rayVersion | quote }}
     authOptions: {mode: token}  # KubeRay makes a token for each cluster.
