@@ -10,22 +10,20 @@ from typing import Any
 import torch
 
 from loadtests import hardware, peft_models, report
-from loadtests.adapters import BERT, T5
+from loadtests.adapters import ADAPTER_TABLE_BYTES, BERT, T5
 from loadtests.bench import Bench, say
 from loadtests.options import Options
 from loadtests.results import LORAMUX, Results
-from loadtests.scenarios import SCENARIOS, mixing
+from loadtests.scenarios import SCENARIOS, mixing, routing
 from loadtests.scenarios.base import Scenario
 from loadtests.systems import c_translate2, llama_cpp, loramux, onnx_runtime, open_vino, ray_serve
 from loadtests.systems.base import System
 from loadtests.systems.peft import Peft
 from loadtests.tiny_bert import tiny_classifiers
 
-ADAPTER_TABLE_BYTES = 10_000  # at most, on these bases
-
 
 def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
-    """`base` is "bert", "decoder", "t5" or "tiny", with a quantization after a hyphen if it must have that one."""
+    """`base` is "bert", "decoder", "t5" or a tiny BERT's name, with any quantization it must have after a hyphen."""
     name, _, quantization = base.partition("-")
     models = {"bert": BERT, "decoder": bench.options.decoder, "t5": T5}
     model = models.get(name) or tiny_classifiers(bench.materials.store).model
@@ -34,6 +32,8 @@ def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:
         materials, tenth = bench.materials, bench.options.many_adapters // 10
         room, family = (tenth, materials.classifiers) if base == "bert" else (mixing.ROOM, materials.writers)
         settings["adapter_cache_bytes"] = room * (family.tensor_bytes + ADAPTER_TABLE_BYTES)
+    if server == "fleet":
+        settings |= routing.base_settings(base, tiny_classifiers(bench.materials.store))
     return settings
 
 

@@ -69,9 +69,8 @@ class Clock:
 class Replica:
     def __init__(self, name: str, given: Parameters, clock: Clock) -> None:
         self.load = ReplicaLoad(name)
-        self.served: list[
-            tuple[float, float, int, bool]
-        ] = []  # arrival, latency, tokens, whether it waited for a load
+        # Each request's arrival, latency, tokens, and whether it waited for a load.
+        self.served: list[tuple[float, float, int, bool]] = []
         self._given, self._clock = given, clock
         self._pool = AdapterPool(given.room, self._start_load, lambda *_: None)
         self._scheduler = Scheduler(given.step_tokens, self._pool)

@@ -1,6 +1,7 @@
 """Holds the engine against PEFT on a GPU, and times both. Exits with 1 if a part is wrong, fails or is cut off.
 
-The 7B shape needs about 20 GB of disk and 40 GB of GPU memory. NF4 is tested if bitsandbytes is installed.
+The 7B shape needs about 20 GB of disk and 40 GB of GPU memory. NF4 is tested if bitsandbytes is installed, and
+tensor parallelism if there are two cards.
 """
 
 import argparse
@@ -23,11 +24,12 @@ def list_stages(shapes: list[str]) -> list[list[str]]:
     runs out. An engine's part needs its shape's `peft` part."""
     untimed = ["machine", "kernels", *(f"{shape}/files" for shape in shapes)]
     parts = [f"{shape}/{way}" for shape in shapes for way in ("peft", "auto")]
+    decoders = [shape for shape in shapes if SHAPES[shape].generates]
+    parts += [f"{shape}/split" for shape in decoders]
     # On a GPU, `auto` is int8 for these decoders and none for an encoder.
     parts += [f"{shape}/{'none' if SHAPES[shape].generates else 'int8'}" for shape in shapes]
     parts.append("host")
     if importlib.util.find_spec("bitsandbytes"):
-        decoders = [shape for shape in shapes if SHAPES[shape].generates]
         parts += [f"{shape}/{way}" for shape in decoders for way in ("peft-nf4", "nf4")]
     return [untimed, *([part] for part in parts)]
 

@@ -38,7 +38,7 @@ def measure(shape: Shape, folder: Path, device: str, cold: bool, **settings: Any
             rate, theirs = load.rate(streams, load.digests), peft["rates"].get(str(streams))
             compared = f", {rate / theirs:.1f}× PEFT" if theirs else ""
             yield Result(f"{streams} at once", f"{rate:,.0f} tokens/s{compared}")
-        if shape.generates:
+        if shape.generates and not engine.workers:
             yield _bandwidth_share(load, device)
         share = load.rate(shape.adapters, load.digests) / load.rate(shape.adapters, [None])
         name = f"{shape.adapters} rank-{checkpoints.RANK} adapters, of the bare base's rate"

@@ -38,6 +38,11 @@ def run(name: str, work: Path, device: str, kernels: str) -> Iterator[report.Res
         checkpoints.save_once(shape, folder, device)
     elif way.startswith("peft"):
         yield from reference.measure(shape, folder, device, nf4=way == "peft-nf4")
+    elif way == "split" and device == "cuda" and torch.cuda.device_count() < 2:
+        yield report.Result("tensor parallelism", "needs two cards")
+    elif way == "split":
+        settings = {"quantization": "auto", "kernels": kernels, "tensor_parallel": 2}
+        yield from measures.measure(shape, folder, device, False, **settings)
     else:
         yield from measures.measure(shape, folder, device, way == "auto", quantization=way, kernels=kernels)
 

@@ -30,5 +30,5 @@ SHAPES = {
     "7b": Shape("llama", 4096, 14_336, 32, 32, 8, 32_000),
     # These only test the command.
     "tiny-bert": Shape("bert", 64, 128, 1, 2, 2, 500, **_LIGHT),
-    "tiny-llama": Shape("llama", 64, 128, 1, 2, 1, 500, **_LIGHT),
+    "tiny-llama": Shape("llama", 64, 128, 1, 4, 2, 500, **_LIGHT),
 }

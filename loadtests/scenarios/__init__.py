@@ -12,6 +12,7 @@ from loadtests.scenarios import (
     mixing,
     overload,
     releases,
+    routing,
     translation,
     transport,
 )
@@ -39,6 +40,7 @@ SCENARIOS = {
         mixing.CROWDING,
         translation.TRANSLATION,
         transport.TRANSPORT,
+        routing.ROUTING,
         memory.WEIGHTS,
         memory.SOAK,
         memory.GROWTH,

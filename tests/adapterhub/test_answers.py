@@ -21,6 +21,14 @@ def test_the_recorded_cases_match_in_one_batch_with_loras_and_the_bare_base(seed
     check_in_one_batch(engine, family, cases, tmp_path)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_recorded_cases_match_on_a_split_base(seeded_bases, tmp_path, family):
+    with LocalEngine(seeded_bases(family), tensor_parallel=2) as engine:
+        cases = {name: asked(engine, name, tmp_path) for name in RECORDED if name.startswith(f"{family}/")}
+        check_in_one_batch(engine, family, cases, tmp_path)
+
+
 def test_a_neighbour_that_changes_the_norms_does_not_reach_a_bottleneck(seeded_engines, tmp_path):
     engine = seeded_engines("bert")
     config = peft.LoraConfig(r=2, target_modules=["dense"], modules_to_save=["LayerNorm"])

@@ -152,3 +152,12 @@ def test_workers_listen_on_loopback_and_the_death_of_one_fails_every_caller(tmp_
         with pytest.raises(Exception, match="being replaced"):
             engine.engine.check_health()
     wait_until(lambda: not any(worker.is_alive() for worker in engine.workers))
+
+
+@large
+def test_each_of_three_workers_holds_a_third_of_a_published_models_layers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModel.from_pretrained(name, dtype="float32")
+    layer_bytes = sum(one.nbytes for name, one in model.named_parameters() if "_proj" in name)
+    with LocalEngine(name, tensor_parallel=3) as engine:
+        assert engine.engine.info.shard_bytes == pytest.approx([layer_bytes / 3] * 3, rel=0.02)

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from loadtests.cuda import __main__ as command
 from tests.support.server import ROOT
 
@@ -31,6 +33,13 @@ def test_a_part_that_fails_hides_no_other(tmp_path):
     for part, aims in (("tiny-bert/auto", 2), ("tiny-llama/auto", 3)):
         assert verdicts[part, "parity with PEFT"] == "right"
         assert sum(v in ("met", "missed") for (name, _), v in verdicts.items() if name == part) == aims
+
+
+@pytest.mark.large
+def test_the_tensor_parallel_part_checks_its_answers(tmp_path):
+    finished, verdicts = run(tmp_path, "--parts", "tiny-llama/peft", "tiny-llama/split")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert verdicts["tiny-llama/split", "parity with PEFT"] == "right"
 
 
 def test_parts_past_the_time_limit_are_reported(tmp_path):

@@ -7,15 +7,17 @@ from collections import Counter
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from loramux.engine import backend
 from loramux.engine.kernels.triton import TritonKernels
+from loramux.engine.parallel.worker import run_worker
 from loramux.engine.transfer import StagedInputs
 
-_launch = InterpretedFunction.run
+_launch, _all_gather = InterpretedFunction.run, dist.all_gather
 
 
 def tensors_in(*values):
@@ -37,7 +39,14 @@ class Recording(TorchDispatchMode):
                 with _disable_current_modes():
                     self._steps[-1][0]()
 
-        with mock.patch.object(InterpretedFunction, "run", launch), self:
+        def all_gather(*args):
+            self._steps.append((lambda: _all_gather(*args), []))
+
+        with (
+            mock.patch.object(InterpretedFunction, "run", launch),
+            mock.patch.object(dist, "all_gather", all_gather),
+            self,
+        ):
             return work()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -86,3 +95,8 @@ class RecordedGraphs:
             return output
 
         return replay
+
+
+def run_recording_worker(spec):
+    with RecordedGraphs():
+        run_worker(spec)

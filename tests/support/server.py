@@ -222,10 +222,13 @@ class Server(Endpoint):
         lines = self.output.splitlines(keepends=True)
         return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
 
+    def write_settings(self, config: Mapping[str, Any]) -> None:
+        settings = json.loads(json.dumps(config, default=str))  # Paths become strings.
+        (self.folder / "loramux.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+
     def launch(self) -> subprocess.Popen[bytes]:
         """Start it without waiting for it to be ready."""
-        settings = json.loads(json.dumps(self.config, default=str))  # Paths become strings.
-        (self.folder / "loramux.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+        self.write_settings(self.config)
         env = {name: value for name, value in os.environ.items() if not name.startswith("LORAMUX_")}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
         if self.admin_key:

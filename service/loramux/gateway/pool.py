@@ -174,9 +174,8 @@ class EnginePool:
                 await asyncio.gather(*goodbyes, return_exceptions=True)
 
     def _has_steady_replica(self) -> bool:
-        return any(
-            not client.draining for client in list(self.clients.values())
-        )  # A scrape's thread asks too.
+        # Copied, since a scrape's thread asks too.
+        return any(not client.draining for client in list(self.clients.values()))
 
     def _search(self) -> None:
         self.fleet.connect(self._gateway_id, self._gateway, list(self.clients))

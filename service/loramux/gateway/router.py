@@ -19,6 +19,7 @@ _BALANCE = 1.15  # a replica is busy with more than this many times the mean loa
 _PATIENCE_JOBS = 8
 _HOT_SHARE = 1 / 3  # of a replica's tokens
 _REMEMBERED_CHATS = 100_000
+_PRIME = 2**61 - 1
 
 
 @dataclass(eq=False)
@@ -62,8 +63,8 @@ class Router:
             hot = one.by_adapter[key] > max(_HOT_SHARE * one.own, 2 * tokens)
             return one.own + one.others <= (busy if hot else too_busy)
 
-        # Rendezvous hashing. A tuple of integers hashes alike in every process. Some replica is at or below the mean.
-        return max(filter(has_room, replicas), key=lambda one: hash((one.seed, key)))
+        # Rendezvous hashing. Some replica is at or below the mean. `hash` of a pair would spread adapters unevenly.
+        return max(filter(has_room, replicas), key=lambda one: (one.seed ^ key) ** 3 % _PRIME)
 
     def remember(self, turn: int, replica: str) -> None:
         self._chats[turn] = replica

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 
+from loadtests import local_engine
 from loramux import errors
 from loramux.engine.kernels.triton.blocks import TritonBlocks
 from tests.support.adapter_files import edit_tensors
@@ -16,7 +17,7 @@ from tests.support.methods import configs
 from tests.support.models import make_adapter, tiny_base, usual_targets
 from tests.support.parity import Case, check_together, generation_error, tasks_of
 from tests.support.prequantized import RECORDED, from_gptqmodel
-from tests.support.recording import RecordedGraphs
+from tests.support.recording import RecordedGraphs, run_recording_worker
 from tests.support.reference import Reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on the padding of a graph's rows
@@ -213,3 +214,23 @@ def test_an_adapter_that_overflows_in_float16_harms_no_neighbour(bases, tmp_path
         )  # in the pages and rows that held NaN
         for call in (calls[1], again):
             assert log_error(task, call.result(), reference) < TOLERANCES["float16"]
+
+
+@pytest.mark.large
+@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.device_count() < 2, reason="needs two cards")
+def test_a_split_base_matches_peft_in_its_graphs(bases, tmp_path, monkeypatch, checked_start):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(local_engine, "_run_on_own_card", run_recording_worker)
+    base, task = bases("llama"), "text-generation"
+    found = configs("llama", base, task)
+    with triton_engine(base, tensor_parallel=2, max_batch_tokens=32, max_sequences=4) as engine:
+        cases = [
+            Case(
+                engine,
+                task,
+                make_adapter(base, tmp_path / name, task, seed, config=found[name]),
+                new_tokens=3,
+            )
+            for seed, name in enumerate(("all-linear", "dora-bias", "ia3"))
+        ]
+        check_together(engine, cases, [SHORT])
