@@ -13,10 +13,12 @@ def test_a_tenants_life(server, classifiers):
     assert owner.json("adapters", "list") == []
     assert "LORAMUX_ADMIN_KEY" in owner("tenants", "list").error
 
-    admin.json("tenants", "update", name, "--requests-per-second", 50, "--max-adapters", "default")
+    rates = ("--requests-per-second", 50, "--tokens-per-minute", 90_000)
+    admin.json("tenants", "update", name, *rates, "--max-adapters", "default")
     assert admin.json("tenants", "show", name)["limits"] == {
         "weight": 2.5,
         "requests_per_second": 50,
+        "tokens_per_minute": 90_000,
         "max_concurrent_requests": None,
         "max_adapters": None,
         "max_storage_bytes": 5 << 30,

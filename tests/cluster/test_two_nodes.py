@@ -158,6 +158,22 @@ def test_an_upload_is_served_by_every_gateway_and_by_a_replica_that_autoscaling_
     assert total(cluster, "requests_total") >= sum(each[200] for each in load.outcomes)
 
 
+def test_both_gateways_together_hold_a_tenant_to_its_rate(cluster):
+    def flood(client, seconds):
+        until, admitted = time.monotonic() + seconds, 0
+        while time.monotonic() < until:
+            response = client.post("/v1/models/bert/feature-extraction", json={"inputs": TEXT})
+            admitted += response.status_code == 200
+            time.sleep(0.02)
+        return admitted
+
+    key = cluster.nodes[0].new_tenant(requests_per_second=10).key
+    clients = [node.client(key) for node in cluster.nodes] * 2
+    with ThreadPoolExecutor(len(clients)) as threads:
+        assert all(threads.map(flood, clients, [3] * len(clients)))  # The burst, which each gateway allows.
+        assert sum(threads.map(flood, clients, [6] * len(clients))) == pytest.approx(60, rel=0.2)
+
+
 def test_killing_an_engine_fails_no_request(cluster, load):
     wait_for_two_warm_replicas(cluster)
     victim = cluster.replicas("engine-bert")[0]

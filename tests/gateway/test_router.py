@@ -56,6 +56,19 @@ def test_one_adapter_alone_loads_every_replica_alike():
     assert max(load.own for load in loads) <= 1.2 * 10_000
 
 
+def test_an_adapter_is_hot_though_each_gateway_sees_little_of_it():
+    loads = replicas(2)
+    home = send(loads, 0)
+    next(load for load in loads if load.name == home).others = 300
+    assert send(loads, 0) != home
+
+
+def test_a_large_job_does_not_wait_behind_another_to_save_a_load():
+    loads = replicas(2)
+    first = [send(loads, 0, tokens=50_000) for _ in range(3)]
+    assert set(first) == {"replica-0", "replica-1"}
+
+
 def test_load_is_tokens_and_not_requests():
     loads = replicas(2)
     home = send(loads, 0, tokens=5)

@@ -186,7 +186,7 @@ def test_names_and_commits_that_look_like_numbers_stay_text(load):
     ("text", "size"), [("5GiB", 5 << 30), ("1.5 gib", 3 << 29), ("500MB", 500_000_000), ("4096", 4096)]
 )
 def test_every_size_is_read_as_the_command_line_reads_it(text, size, load, monkeypatch):
-    assert _limits(None, None, None, None, text) == {"max_storage_bytes": size}
+    assert _limits(None, None, None, None, None, text) == {"max_storage_bytes": size}
     assert load(f"tenant_defaults: {{max_storage_bytes: {text}}}").tenant_defaults.max_storage_bytes == size
     for section, needed in ((BaseConfig, {"model": "x"}), (RequestLimits, {}), (TenantDefaults, {})):
         names = {name for name in section.model_fields if name.endswith("_bytes")}

@@ -29,7 +29,8 @@ async def test_a_released_store_opens_and_serves(store, tmp_path):
     async with Rig(shutil.copytree(store, tmp_path / "data")) as rig:
         owner, runner = [await User.of(rig.gateway, key) for key in ("fixture-owner", "fixture-runner")]
         assert [tenant.name for tenant in (await rig.gateway.tenants.list(ADMIN)).items] == ["acme"]
-        assert owner.caller.tenant.limits == Limits(weight=3, max_adapters=10)
+        tokens = 1_000_000 if store.name >= "store-0005" else None
+        assert owner.caller.tenant.limits == Limits(weight=3, tokens_per_minute=tokens, max_adapters=10)
         assert [await runner.ask(f"intent@{number}") for number in (2, 3)] == [
             ("intent@2", "two"),
             ("intent@3", "three"),

@@ -17,6 +17,7 @@ _BALANCE = 1.15  # a replica is busy with more than this many times the mean loa
 # Moving may cost a load, and evict another adapter. So a job stays on a busy replica until that is this many of its
 # like further ahead, unless its own adapter is what makes the replica busy.
 _PATIENCE_JOBS = 8
+_PATIENCE_TOKENS = 2048  # at most, since running so many takes longer than a load
 _HOT_SHARE = 1 / 3  # of a replica's tokens
 _REMEMBERED_CHATS = 100_000
 _PRIME = 2**61 - 1
@@ -53,15 +54,17 @@ class Router:
     ) -> ReplicaLoad:
         key = adapter_key(job)
         busy = _BALANCE * (sum(one.own + one.others for one in replicas) + tokens) / len(replicas)
-        too_busy = busy + _PATIENCE_JOBS * tokens
+        too_busy = busy + min(_PATIENCE_JOBS * tokens, _PATIENCE_TOKENS)
         if last_turn is not None and (last := self._chats.get(last_turn)):
             for one in replicas:
                 if one.name == last and one.own + one.others <= too_busy:
                     return one
 
         def has_room(one: ReplicaLoad) -> bool:
-            hot = one.by_adapter[key] > max(_HOT_SHARE * one.own, 2 * tokens)
-            return one.own + one.others <= (busy if hot else too_busy)
+            # The other gateways' jobs are taken to be for the same mix of adapters.
+            load, share = one.own + one.others, one.by_adapter[key] / (one.own or 1)
+            hot = share > _HOT_SHARE and share * load > 2 * tokens
+            return load <= (busy if hot else too_busy)
 
         # Rendezvous hashing. Some replica is at or below the mean. `hash` of a pair would spread adapters unevenly.
         return max(filter(has_room, replicas), key=lambda one: (one.seed ^ key) ** 3 % _PRIME)
