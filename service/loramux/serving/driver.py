@@ -52,9 +52,12 @@ def _serve(launcher: Connection) -> None:
     applications = LocalApplications(engine, variables)
     try:
         with contextlib.suppress(EOFError):
-            running = _change(applications, config, launcher)
+            applications.apply(config, plans := applications.plan(config))
+            running, early = (config, plans), None
+            while not applications.has_settled():  # A reload waits, so that its failure is not the start's.
+                early = launcher.recv()[0] if launcher.poll(0.5) else early
             while True:
-                running = _reload(applications, launcher.recv()[0], running, launcher)
+                running, early = _reload(applications, early or launcher.recv()[0], running, launcher), None
     except StartupError as error:
         lifecycle.error("start_failed", extra={"reason": str(error)})
         return
