@@ -18,7 +18,6 @@ BERT = "google-bert/bert-base-uncased"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
 EXAMPLES = Path(loramux.__file__).parent / "examples"
-ADAPTER_TABLE_BYTES = 10_000  # at most, on these bases
 RANK = 8
 
 Tensors = dict[str, np.ndarray]

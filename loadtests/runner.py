@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from loadtests import hardware, peft_models, report
-from loadtests.adapters import ADAPTER_TABLE_BYTES, BERT, T5
+from loadtests.adapters import BERT, T5
 from loadtests.bench import Bench, say
 from loadtests.options import Options
 from loadtests.results import LORAMUX, Results
@@ -20,6 +20,8 @@ from loadtests.systems import c_translate2, llama_cpp, loramux, onnx_runtime, op
 from loadtests.systems.base import System
 from loadtests.systems.peft import Peft
 from loadtests.tiny_bert import tiny_classifiers
+
+ADAPTER_TABLE_BYTES = 10_000  # at most, on these bases
 
 
 def base_settings(bench: Bench, server: str, base: str) -> dict[str, Any]:

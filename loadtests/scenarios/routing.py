@@ -7,7 +7,7 @@ import asyncio
 import random
 from typing import Any
 
-from loadtests.adapters import ADAPTER_TABLE_BYTES, Classifiers
+from loadtests.adapters import Classifiers
 from loadtests.bench import Bench
 from loadtests.results import Results, Row, Target, spoiled_by
 from loadtests.scenarios.base import Scenario
@@ -24,7 +24,7 @@ POPULARITIES = ("uniform", "zipf")
 def base_settings(base: str, family: Classifiers) -> dict[str, Any]:
     return {
         "replicas": REPLICAS if base in BASES["routed"] else 1,
-        "adapter_cache_bytes": ROOM * family.tensor_bytes + 2 * ADAPTER_TABLE_BYTES,
+        "adapter_cache_bytes": (ROOM + 1) * family.tensor_bytes,  # The adapters' tables take the one more.
         "threads": 1,
     }
 
