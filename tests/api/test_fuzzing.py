@@ -61,7 +61,8 @@ def victim(server, zoo):
     return tenant
 
 
-def test_generated_rest_requests(server, victim):
+@pytest.mark.parametrize("examples", [10, pytest.param(25, marks=pytest.mark.large)])
+def test_generated_rest_requests(server, victim, examples):
     document = server.anonymous.get("/openapi.json").json()
     assert not re.search("https?://", str(document))
     schema = schemathesis.openapi.from_dict(document)
@@ -75,7 +76,7 @@ def test_generated_rest_requests(server, victim):
         names = {"model": model_for(operation.path), "name": spare_tenant if is_admin else "spare"}
         inputs = INPUTS | OWN_FIELDS.get(operation.path.split("/")[-1], {})
 
-        @FUZZING
+        @settings(FUZZING, max_examples=examples)
         @given(operation.as_strategy(generation_mode=mode), st.integers(0, 5))
         def run(case, stray):
             if stray < 5:

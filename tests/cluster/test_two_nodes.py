@@ -184,6 +184,7 @@ def test_killing_an_engine_fails_no_request(cluster, load):
     assert load.statuses() == [{200}, {200}]
 
 
+@pytest.mark.large
 def test_a_killed_gateway_returns_and_the_other_never_notices(cluster, load):
     [victim] = cluster.nodes[1].replicas("gateway")
     victim.kill()
@@ -194,6 +195,7 @@ def test_a_killed_gateway_returns_and_the_other_never_notices(cluster, load):
     assert load.statuses()[1] <= {200, "refused", 503}
 
 
+@pytest.mark.large
 def test_without_the_database_requests_go_on_and_changes_get_503(cluster, load, postgres, tenants, adapters):
     postgres.stop()
     try:
@@ -211,6 +213,7 @@ def test_without_the_database_requests_go_on_and_changes_get_503(cluster, load, 
     assert load.statuses() == [{200}, {200}]
 
 
+@pytest.mark.large
 def test_without_the_blob_store_warm_adapters_go_on(cluster, load, s3, tenants, adapters):
     tenants[0].upload("cold", "bert", adapters[2][0])
     s3.stop()

@@ -100,6 +100,7 @@ def test_a_bad_file_changes_nothing(changing):
         wait_for(lambda: states(changing) == {"toy": "ready"})
 
 
+@pytest.mark.large
 def test_an_idle_base_gives_up_its_process_and_a_request_brings_it_back(changing, customer):
     reload(changing, bases={"rare": base(changing, replicas=SLEEPY)})
     wait_for(lambda: states(changing).get("rare") == "idle")

@@ -124,6 +124,7 @@ def test_a_damaged_blob_is_never_served_and_an_upload_mends_it(server, tenant, c
     assert classify(tenant, "intent") == ("intent@1", pytest.approx(scores, abs=1e-4))
 
 
+@pytest.mark.large
 def test_two_hundred_cycles_leave_no_memory_disk_or_series(server, tenant, classifiers):
     def cycle(count):
         for index in range(count):

@@ -32,6 +32,7 @@ def write(tenant, model, text, **options):
     return tenant.http.post("/v1/completions", json=body)
 
 
+@pytest.mark.large
 def test_the_death_of_a_worker_fails_its_callers_and_the_whole_group_is_replaced(base_paths, tmp_path):
     def stream(text):
         body = {"model": "split", "prompt": text, "max_tokens": 3000, "ignore_eos": True, "stream": True}
