@@ -24,7 +24,7 @@ _CARD_FILES = "/dev/nvidia[0-9]*"
 class Backend:
     dtype: torch.dtype
     kernels: Kernels
-    group: Group
+    group: Group = ALONE
 
     @property
     def inputs(self) -> Inputs:
