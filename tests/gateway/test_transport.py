@@ -216,3 +216,18 @@ async def test_whatever_happens_each_request_ends_once_and_rightly(rig, user, se
     await until(lambda: not any(each.engine.running for each in replicas if not each.peer.dead))
     await rig.gateway.adapters.delete(user.caller, "intent")
     await until(lambda: not rig.blobs())  # A request left open would hold them.
+
+
+async def test_a_small_job_is_sent_ahead_of_another_tenants_large_ones(rig, user):
+    quiet, [client] = await rig.user("quiet"), rig.gateway._pools["toy"].clients.values()
+    rig.replica.peer.open.clear()
+    large = asyncio.gather(*(user.ask("toy", f"{n}" * 900_000) for n in range(9)))
+    await until(lambda: len(client.jobs) == 9)
+    small = asyncio.create_task(quiet.ask("toy", "small"))
+    await until(lambda: len(client.jobs) == 10)
+    already_sent = 10 - len(client._unsent)
+    rig.replica.peer.open.set()
+    await asyncio.gather(large, small)
+    order = [job.inputs[0][0] for job in rig.replica.engine.seen]
+    assert order.index("s") == already_sent < 8
+    assert "".join(order).replace("s", "") == "012345678"

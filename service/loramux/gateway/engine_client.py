@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import pickle
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from loramux.errors import DeadlineExceeded, InvalidInput, LoramuxError
@@ -12,7 +13,7 @@ from loramux.gateway.messages import SILENCE_SECONDS, Envelope, Greeting, PeerLo
 from loramux.gateway.router import ReplicaLoad
 from loramux.jobs import Delta, Done, Failed, Job
 
-_ENVELOPE_BYTES = 16 << 20
+_ENVELOPE_BYTES = 1 << 20  # and one more job. Every tenant waits for the envelope under way.
 # Each call to a replica takes CPU time from its engine. So while several jobs are running, the next envelope is
 # sent no sooner than this after the last. A lone caller's jobs are never delayed.
 _BUSY_SECONDS = 0.005
@@ -173,7 +174,7 @@ class EngineClient:
     def _next_envelope(self) -> Envelope:
         envelope, self._next = self._next, Envelope()
         envelope.tokens, size = self.load.own, 0
-        for job_id in list(self._unsent):
+        for job_id in self._in_fair_order():
             if size > _ENVELOPE_BYTES:
                 return envelope
             pending = self._unsent.pop(job_id)
@@ -182,3 +183,11 @@ class EngineClient:
             size += len(envelope.jobs[-1])
         self._due.clear()
         return envelope
+
+    def _in_fair_order(self) -> list[str]:
+        """By the bytes that its tenant has unsent up to each job, so that large jobs hold up only their own tenant."""
+        by_tenant, place = Counter[str](), {}
+        for job_id, pending in self._unsent.items():
+            by_tenant[pending.job.tenant] += len(pending.payload)
+            place[job_id] = by_tenant[pending.job.tenant]
+        return sorted(place, key=place.__getitem__)
