@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import gc
 import json
+import logging
 import random
+import weakref
 from dataclasses import dataclass
 
 import grpc
@@ -130,7 +132,9 @@ async def test_a_flood_leaves_nothing_in_memory_and_another_tenant_is_served(flo
         assert (set(codes), calm_code) == ({grpc.StatusCode.RESOURCE_EXHAUSTED}, grpc.StatusCode.OK)
         flood.rig.replica.peer.calls.clear()  # The rig's own record of pings grows with time.
         gc.collect()
-        return len(gc.get_objects())
+        # pytest keeps log records, and dead weak references are swept a few hundred at a time.
+        kept = (one for one in gc.get_objects() if type(one) is not logging.LogRecord)
+        return sum(type(one) is not weakref.ref or one() is not None for one in kept)
 
     gc.freeze()  # so that only new objects are counted
     try:
