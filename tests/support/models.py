@@ -12,10 +12,9 @@ import transformers as tf
 
 from tests.support import tokenizers
 
+# If PEFT were the first to import bitsandbytes, that would ask the Hub for a kernel.
 if importlib.util.find_spec("bitsandbytes"):
-    importlib.import_module(
-        "loramux.engine.quant.nf4"
-    )  # Imported by PEFT, it would ask the Hub for a kernel.
+    importlib.import_module("loramux.engine.quant.nf4")
 torch.set_num_threads(1)  # Tiny models only lose by more.
 tf.logging.set_verbosity_error()
 tf.logging.disable_progress_bar()

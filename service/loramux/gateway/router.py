@@ -17,10 +17,7 @@ _BALANCE = 1.15  # a replica is busy with more than this many times the mean loa
 # Moving may cost a load, and evict another adapter. So a job stays on a busy replica until that is this many of its
 # like further ahead, unless its own adapter is what makes the replica busy.
 _PATIENCE_JOBS = 8
-_PATIENCE_TOKENS = (
-    256,
-    2048,
-)  # the least and the most: a load takes as long as a step, whatever the job's size
+_LEAST_PATIENCE, _MOST_PATIENCE = 256, 2048  # tokens, since a load takes as long whatever the job's size
 _HOT_SHARE = 1 / 3  # of a replica's tokens
 _REMEMBERED_CHATS = 100_000
 _PRIME = 2**61 - 1
@@ -57,8 +54,7 @@ class Router:
     ) -> ReplicaLoad:
         key = adapter_key(job)
         busy = _BALANCE * (sum(one.own + one.others for one in replicas) + tokens) / len(replicas)
-        least, most = _PATIENCE_TOKENS
-        too_busy = busy + min(max(_PATIENCE_JOBS * tokens, least), most)
+        too_busy = busy + min(max(_PATIENCE_JOBS * tokens, _LEAST_PATIENCE), _MOST_PATIENCE)
         if last_turn is not None and (last := self._chats.get(last_turn)):
             for one in replicas:
                 if one.name == last and one.own + one.others <= too_busy:
